@@ -1,0 +1,54 @@
+// Package wire carries requests to brokers: dialling, TLS, SASL, version
+// negotiation and framing. It knows nothing about groups and never retries.
+package wire
+
+import (
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kloop/kloop/internal/buffer"
+)
+
+// Lane picks one of the connections to a broker. A broker answers each
+// connection in order, so requests that wait must not share one with others.
+type Lane uint8
+
+// The lanes.
+const (
+	LaneControl     Lane = iota // metadata and offset lookups
+	LaneCoordinator             // heartbeats and commits
+	LaneJoin                    // JoinGroup and SyncGroup, which wait for other members
+	LaneFetch                   // fetches, which wait for records
+)
+
+// Endpoint names one connection.
+type Endpoint struct {
+	Addr string
+	Lane Lane
+}
+
+// Call is a request and its limits. The sender must not touch Req until the
+// reply has come.
+type Call struct {
+	Req kmsg.Request
+	// The highest version in this range that the broker has is used.
+	MinVersion, MaxVersion int16
+	// Wait is how long the broker may hold the request on purpose. It is added
+	// to the request timeout.
+	Wait time.Duration
+}
+
+// Reply is the outcome of a Call: Err, or else Resp or Body.
+type Reply struct {
+	// Resp has the type that goes with the request. It is nil for a Fetch.
+	Resp kmsg.Response
+	// Body is a Fetch reply after its header, unparsed. It is a slice of Buf,
+	// whose one reference passes to the receiver.
+	Body []byte
+	Buf  *buffer.Buf
+	// Version is the version that was used.
+	Version int16
+	// Err is a *fault.Broker.
+	Err error
+}
