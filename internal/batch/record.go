@@ -1,0 +1,163 @@
+package batch
+
+import "math"
+
+// Lengths and offset deltas are judged in their zigzag form, in which an odd
+// number is negative and half of an even one is the value.
+const (
+	zigzagNull = 1
+	badVarint  = math.MaxUint64
+)
+
+const (
+	minRecordSize = 6 // not counting its length
+	minHeaderSize = 2
+)
+
+// uvarint reads a varint at b[p] and returns the position after it. On failure
+// it returns badVarint, which no length accepts, and a position at which every
+// later read fails too. It must stay small enough to be inlined.
+func uvarint(b []byte, p int) (uint64, int) {
+	var v uint64
+	for shift := uint(0); uint(p) < uint(len(b)) && shift < 64; shift += 7 {
+		c := b[p]
+		p++
+		v |= uint64(c&0x7f) << shift
+		if c < 0x80 {
+			return v, p
+		}
+	}
+	return badVarint, len(b)
+}
+
+// fits reports whether a zigzag length is neither negative nor above room.
+func fits(length uint64, room int) bool {
+	// The rotation makes a negative length huge.
+	return length>>1|length<<63 <= uint64(room)
+}
+
+// Next fills in r with the open batch's next record at or after NextBatch's
+// from. It returns false if no batch is open, at the batch's end, and at a
+// malformed record, whose error the next NextBatch returns; r is then undefined.
+func (d *Decoder) Next(s *Scratch, r *Record) bool {
+	if d.old {
+		return d.nextMessage(r)
+	}
+	for d.left > 0 {
+		b := d.records
+		v, p := uvarint(b, d.pos)
+		if !fits(v, len(b)-p) || v>>1 < minRecordSize {
+			return d.malformed("length")
+		}
+		b = b[:p+int(v>>1)]
+
+		v, p = uvarint(b, p+1) // past the attributes, which are unused
+		millis := d.millis
+		if !d.appendTime {
+			millis += int64(v>>1) ^ -int64(v&1)
+		}
+
+		v, p = uvarint(b, p)
+		offset := d.base + int64(v>>1) // an overflow is negative, so below d.next
+		if v&1 != 0 || offset < d.next || offset >= d.end {
+			return d.malformed("offset")
+		}
+		d.pos = len(b)
+		d.left--
+		if offset < d.from {
+			d.next = offset + 1
+			continue
+		}
+		r.Offset, r.LeaderEpoch, r.Timestamp = offset, d.epoch, timestamp(millis)
+
+		switch v, p = uvarint(b, p); {
+		case v == zigzagNull:
+			r.Key = nil
+		case fits(v, len(b)-p):
+			end := p + int(v>>1)
+			r.Key, p = b[p:end:end], end
+		default:
+			return d.malformed("key")
+		}
+
+		switch v, p = uvarint(b, p); {
+		case fits(v, len(b)-p):
+			end := p + int(v>>1)
+			r.Value, p = b[p:end:end], end
+		case v == zigzagNull:
+			r.Value = nil
+		default:
+			return d.malformed("value")
+		}
+
+		if rest := b[p:]; len(rest) == 1 && rest[0] == 0 {
+			r.Headers = nil
+		} else if !d.headers(s, r, rest) {
+			return false
+		}
+		d.next = r.Offset + 1
+		return true
+	}
+	d.finish()
+	return false
+}
+
+// headers reads the headers that fill b, the end of a record.
+func (d *Decoder) headers(s *Scratch, r *Record, b []byte) bool {
+	v, p := uvarint(b, 0)
+	if !fits(v, min((len(b)-p)/minHeaderSize, MaxHeaders)) {
+		return d.malformed("header count")
+	}
+	n := int(v >> 1)
+	if n > len(s.slab)-s.used {
+		s.newSlab(n, d.following(len(r.Key)+len(r.Value)+len(b)))
+	}
+	headers := s.slab[s.used : s.used+n : s.used+n]
+	for i := range headers {
+		h := &headers[i]
+		if v, p = uvarint(b, p); !fits(v, len(b)-p) {
+			return d.malformed("header key")
+		}
+		key := b[p : p+int(v>>1)]
+		if recent := s.recent[uint(i)%recentKeys]; recent == string(key) {
+			h.Key = recent
+		} else {
+			h.Key = s.intern(key, uint(i))
+		}
+
+		switch v, p = uvarint(b, p+len(key)); {
+		case fits(v, len(b)-p):
+			end := p + int(v>>1)
+			h.Value, p = b[p:end:end], end
+		case v == zigzagNull:
+			h.Value = nil
+		default:
+			return d.malformed("header value")
+		}
+	}
+	if p != len(b) {
+		return d.malformed("length")
+	}
+	s.used += n
+	if r.Headers = headers; n == 0 {
+		r.Headers = nil
+	}
+	return true
+}
+
+// following estimates how many more records of this size lie in the memory of
+// the open batch.
+func (d *Decoder) following(size int) int {
+	n := min(int(d.left), maxSlab)
+	if !d.compressed {
+		n += (len(d.data) - d.at - d.size) / (size + minRecordSize)
+	}
+	return n
+}
+
+// malformed ends the open batch with an error, and returns false.
+func (d *Decoder) malformed(field string) bool {
+	d.err = corruptf(d.base, "the first record at or after offset %d has a bad %s", d.next, field)
+	d.left = 0
+	return false
+}
