@@ -1,0 +1,84 @@
+package wire
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/IBM/sarama"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kloop/kloop/internal/fault"
+)
+
+// A listener that expects another security protocol just hangs up, as does a
+// broker that is restarting. The probes here tell them apart by asking the same
+// address in the other way. They carry no credentials, not even the client id,
+// and their connections never carry a call.
+
+// probe reports whether test holds on a new connection to addr.
+func (d *dialer) probe(ctx context.Context, addr string, test func(*conn) bool) bool {
+	if ctx.Err() != nil {
+		return false
+	}
+	c, err := d.open(ctx, addr, "kloop-probe", time.Now().Add(min(probeTimeout, d.cfg.DialTimeout)))
+	if err != nil {
+		return false
+	}
+	defer c.close()
+	return test(c)
+}
+
+// explainGreeting looks for a TLS mismatch behind an error from greet.
+func (d *dialer) explainGreeting(ctx context.Context, addr string, err error) error {
+	speaksPlaintext := func(c *conn) bool { return c.negotiate() == nil }
+	speaksTLS := func(c *conn) bool {
+		err := d.startTLS(c, &tls.Config{MinVersion: tls.VersionTLS12}, addr)
+		_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
+		return err == nil || untrusted || tlsAlert(err)
+	}
+	switch {
+	case errors.Is(err, errHandshakeCut) && d.probe(ctx, addr, speaksPlaintext):
+		return fmt.Errorf("%w: this port speaks plaintext Kafka, and TLS is configured", fault.ErrTLS)
+	// A dialer may do TLS itself, and then the probe fails as TLS within TLS.
+	case d.cfg.TLS == nil && errors.Is(err, errHungUp) && d.probe(ctx, addr, speaksTLS):
+		return errWantsTLS
+	default:
+		return err
+	}
+}
+
+// explainFirstRequest looks for a SASL listener behind a hang-up on the first
+// request after ApiVersions. One shows by hanging up on a harmless request too,
+// and by listing its mechanisms when asked for one that it lacks.
+func (d *dialer) explainFirstRequest(ctx context.Context, addr string, err error) error {
+	var resp kmsg.Response
+	var askErr error
+	ask := func(req kmsg.Request, version int16) bool {
+		return d.probe(ctx, addr, func(c *conn) bool {
+			if d.greet(c, addr) != nil {
+				return false
+			}
+			var picked int16
+			if picked, askErr = c.versions.pick(req.Key(), 0, version); askErr != nil {
+				return false
+			}
+			req.SetVersion(picked)
+			resp, askErr = c.request(req, MaxSetupReply)
+			return c.ctx.Err() == nil
+		})
+	}
+	if !ask(kmsg.NewPtrDescribeGroupsRequest(), 5) || !errors.Is(askErr, errHungUp) {
+		return err
+	}
+	if ask(&kmsg.SASLHandshakeRequest{Mechanism: "NONE"}, 1) {
+		if r, ok := resp.(*kmsg.SASLHandshakeResponse); ok && sarama.KError(r.ErrorCode) == sarama.ErrUnsupportedSASLMechanism {
+			return fmt.Errorf("%w: this listener wants SASL (%s), and none is configured",
+				fault.ErrAuthentication, quote(strings.Join(r.SupportedMechanisms, ", ")))
+		}
+	}
+	return fmt.Errorf("%w; it answers ApiVersions and nothing else, so the listener may want SASL", err)
+}

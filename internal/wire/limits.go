@@ -1,0 +1,76 @@
+package wire
+
+import "time"
+
+// Limits on what a peer may send. A length is checked against its limit before
+// anything is allocated for it.
+const (
+	// MaxSetupReply bounds the first reply on a connection and every SASL
+	// reply. Until then the peer may be anything at all.
+	MaxSetupReply = 128 << 10
+
+	// MaxReply bounds every other reply but Fetch, which Config.MaxFetchReply
+	// bounds. It holds the metadata of about 750,000 partitions. kmsg checks
+	// each count and tag against the bytes that remain, so the time and memory
+	// to decode a reply are linear in its size.
+	MaxReply = 32 << 20
+
+	// replyChunk is how much of a reply under MaxReply is allocated on the word
+	// of its length. Past that, the buffer grows as the bytes arrive.
+	replyChunk = 256 << 10
+
+	// MaxSCRAMIterations bounds the hashing that a peer can ask for. Kafka
+	// itself allows 16,384.
+	MaxSCRAMIterations = 1 << 18
+
+	// MaxThrottle bounds how long a reply's throttle time delays the next
+	// request on its connection.
+	MaxThrottle = 10 * time.Second
+
+	// maxQuoted is how many bytes of a peer's text an error repeats.
+	maxQuoted = 512
+)
+
+// Values for the fields of a Config that are not positive.
+const (
+	defaultDialTimeout    = 10 * time.Second
+	defaultRequestTimeout = 30 * time.Second
+	defaultMaxFetchReply  = 256 << 20
+)
+
+// The life of a connection.
+const (
+	// maxIdle is how long an unused connection is trusted. Load balancers
+	// forget one without a word from four minutes on, and Kafka closes it at ten.
+	maxIdle = 3 * time.Minute
+
+	// busyWindow is how soon after its last reply a fetch connection is taken
+	// to be open without a system call to check.
+	busyWindow = 100 * time.Millisecond
+
+	// A request must be due to end within sessionUsable percent of a SASL
+	// session. Any request may start in the first sessionFresh percent, so that
+	// a wait longer than the session does not cost a login for each request.
+	sessionUsable = 85
+	sessionFresh  = 10
+
+	// maxSession is the longest SASL session believed; a longer one is cut to it.
+	maxSession = 30 * 24 * time.Hour
+
+	// probeTimeout bounds each extra connection made to explain a hang-up.
+	probeTimeout = 2 * time.Second
+
+	// strayGrace is how long Close waits for a dialer, a token provider or a
+	// Kerberos login that goes on after it was cancelled.
+	strayGrace = 250 * time.Millisecond
+)
+
+// The buffers of a connection.
+const (
+	// headBytes is the size of the first read of a reply. A reply that fits
+	// costs one system call; of a longer one, only this much is copied.
+	headBytes = 8 << 10
+
+	// maxKeptRequest is the largest request buffer that is kept for reuse.
+	maxKeptRequest = 1 << 20
+)

@@ -1,0 +1,30 @@
+//go:build unix
+
+package wire
+
+import (
+	"errors"
+	"net"
+	"syscall"
+)
+
+// quiet reports whether an idle socket is open with nothing to read, as far as
+// can be told without waiting. A broker never speaks unasked, so anything there
+// is its goodbye. After false the socket must not be used.
+func quiet(socket net.Conn) bool {
+	tcp, ok := socket.(*net.TCPConn)
+	if !ok {
+		return true
+	}
+	raw, err := tcp.SyscallConn()
+	if err != nil {
+		return false
+	}
+	var readErr error
+	err = raw.Read(func(fd uintptr) bool {
+		var b [1]byte
+		_, readErr = syscall.Read(int(fd), b[:])
+		return true
+	})
+	return err == nil && errors.Is(readErr, syscall.EAGAIN)
+}

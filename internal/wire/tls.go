@@ -1,0 +1,79 @@
+package wire
+
+import (
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"sync/atomic"
+
+	"github.com/kloop/kloop/internal/fault"
+)
+
+// errHandshakeCut is a peer that hung up during the TLS handshake.
+var errHandshakeCut = errors.New("the broker closed the connection during the TLS handshake")
+
+// handshakeError sorts a failed handshake into what may pass and what will not.
+func handshakeError(err error) error {
+	if header, ok := errors.AsType[tls.RecordHeaderError](err); ok {
+		if named := nameForeign(header.RecordHeader[:]); errors.Is(named, fault.ErrNotKafka) {
+			return fmt.Errorf("%w: %w", fault.ErrTLS, named)
+		}
+		return fmt.Errorf("%w: this port does not speak TLS: %w", fault.ErrTLS, err)
+	}
+	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+		return fmt.Errorf("%w: the broker's certificate is not trusted: %w", fault.ErrTLS, err)
+	}
+	if peerLeft(err) {
+		return fmt.Errorf("%w (%w)", errHandshakeCut, err)
+	}
+	if _, network := errors.AsType[net.Error](err); network && !tlsRefusal(err) {
+		return fmt.Errorf("TLS handshake: %w", err)
+	}
+	return fmt.Errorf("%w: %w", fault.ErrTLS, err)
+}
+
+// certRequest notes what came of a broker's request for a client certificate.
+// Alerts differ too much between servers and versions to tell by them.
+type certRequest struct {
+	sent, lacking atomic.Bool
+}
+
+// watch returns a copy of cfg that picks the same certificate and tells r.
+func (r *certRequest) watch(cfg *tls.Config) *tls.Config {
+	choose := cfg.GetClientCertificate
+	if choose == nil {
+		choose = func(info *tls.CertificateRequestInfo) (*tls.Certificate, error) {
+			for i := range cfg.Certificates {
+				if info.SupportsCertificate(&cfg.Certificates[i]) == nil {
+					return &cfg.Certificates[i], nil
+				}
+			}
+			return new(tls.Certificate), nil
+		}
+	}
+	watched := cfg.Clone()
+	watched.GetClientCertificate = func(info *tls.CertificateRequestInfo) (*tls.Certificate, error) {
+		cert, err := choose(info)
+		if err == nil && cert != nil {
+			r.sent.Store(len(cert.Certificate) > 0)
+			r.lacking.Store(len(cert.Certificate) == 0)
+		}
+		return cert, err
+	}
+	return watched
+}
+
+// explain adds what is known of the client certificate to a refusal or hang-up.
+func (r *certRequest) explain(err error) error {
+	switch {
+	case !tlsRefusal(err) && !peerLeft(err):
+		return err
+	case r.lacking.Load():
+		return fmt.Errorf("%w; the broker asked for a client certificate, and none that it accepts is configured", err)
+	case r.sent.Load() && tlsRefusal(err):
+		return fmt.Errorf("%w; the broker did not accept the client certificate", err)
+	default:
+		return err
+	}
+}
