@@ -54,12 +54,14 @@ func corruptf(offset int64, format string, args ...any) error {
 const noTimestamp = -1
 
 func timestamp(millis int64) time.Time {
-	if millis >= 0 {
-		// Unsigned division is cheaper, and needs no correction afterwards.
-		return time.Unix(int64(uint64(millis)/1e3), int64(uint64(millis)%1e3*1e6))
-	}
 	if millis == noTimestamp {
 		return time.Time{}
 	}
 	return time.UnixMilli(millis)
+}
+
+// sinceEpoch is timestamp for the usual case, in which it needs no call and no
+// correction for the sign.
+func sinceEpoch(millis uint64) time.Time {
+	return time.Unix(int64(millis/1e3), int64(millis%1e3*1e6))
 }

@@ -25,11 +25,13 @@ func (s *Scratch) inflateGzip(out *output, src []byte) error {
 	if err := s.gzip.Reset(&s.gzipInput); err != nil {
 		return err
 	}
-	// The size is only a hint, as there may be several members. One byte more
-	// lets the last read see the end, or that the limit is passed.
+	// The size is only a lower bound, as there may be several members.
 	size := int64(binary.LittleEndian.Uint32(src[len(src)-gzipSizeBytes:]))
-	if size <= int64(out.limit) && size <= maxDeflateRatio*int64(len(src)) {
-		out.expect(int(size) + 1)
+	if size <= maxDeflateRatio*int64(len(src)) {
+		if size > int64(out.limit) {
+			return errOverLimit
+		}
+		out.expect(int(size) + 1) // a read needs room even to report the end
 	}
 	for {
 		out.reserve(1)

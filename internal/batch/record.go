@@ -68,7 +68,12 @@ func (d *Decoder) Next(s *Scratch, r *Record) bool {
 			d.next = offset + 1
 			continue
 		}
-		r.Offset, r.LeaderEpoch, r.Timestamp = offset, d.epoch, timestamp(millis)
+		r.Offset, r.LeaderEpoch = offset, d.epoch
+		if millis >= 0 {
+			r.Timestamp = sinceEpoch(uint64(millis))
+		} else {
+			r.Timestamp = timestamp(millis)
+		}
 
 		switch v, p = uvarint(b, p); {
 		case v == zigzagNull:

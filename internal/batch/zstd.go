@@ -48,10 +48,13 @@ func (s *Scratch) inflateZstd(out *output, src []byte) error {
 		out.reserve(room)
 		decoded, err := s.zstd.DecodeAll(src, out.b[:0:room])
 		switch {
-		case len(decoded) > out.limit:
+		case len(decoded) > out.limit, size > int64(out.limit) && errors.Is(err, zstd.ErrDecoderSizeExceeded):
 			return errOverLimit
 		case err == nil:
 			out.b = out.b[:len(decoded)]
+			if len(decoded) > 0 && &decoded[0] != &out.b[0] {
+				copy(out.b, decoded) // the library moved to memory of its own
+			}
 			return nil
 		case size == most, !zstdMayLackRoom(err, len(decoded), int(size)):
 			return err
