@@ -49,8 +49,8 @@ func ParseBrokers(brokers []string) ([]string, error) {
 	return addrs, nil
 }
 
-// TLSScheme returns, as host:port, the first valid address that was typed with
-// SSL:// or SASL_SSL://.
+// TLSScheme returns, as host:port, the first address that was typed with SSL://
+// or SASL_SSL://. It finds none in a list that ParseBrokers refuses.
 func TLSScheme(brokers []string) (addr string, wantsTLS bool) {
 	if _, err := ParseBrokers(brokers); err != nil {
 		return "", false

@@ -32,9 +32,35 @@ func (d *dialer) probe(ctx context.Context, addr string, test func(*conn) bool) 
 	return test(c)
 }
 
+var errWantsPlaintext = fmt.Errorf("%w: this port speaks plaintext Kafka, and TLS is configured", fault.ErrTLS)
+
+func speaksPlaintext(c *conn) bool { return c.negotiate() == nil }
+
+// watchHandshake ends c if its TLS handshake stalls and the port proves to be
+// plaintext. A broker that takes the first bytes of TLS for a length waits for
+// hundreds of megabytes more.
+func (d *dialer) watchHandshake(c *conn, addr string) (stop func()) {
+	ctx, cancel := context.WithCancel(c.ctx)
+	ended := make(chan struct{})
+	stalled := time.AfterFunc(min(stalledHandshake, d.cfg.DialTimeout/2), func() {
+		defer close(ended)
+		if _, known := d.greeted.Load(addr); !known && d.probe(ctx, addr, speaksPlaintext) {
+			c.cancel(errWantsPlaintext)
+		}
+	})
+	return func() {
+		cancel()
+		if !stalled.Stop() {
+			<-ended
+		}
+	}
+}
+
 // explainGreeting looks for a TLS mismatch behind an error from greet.
 func (d *dialer) explainGreeting(ctx context.Context, addr string, err error) error {
-	speaksPlaintext := func(c *conn) bool { return c.negotiate() == nil }
+	if _, known := d.greeted.Load(addr); known {
+		return err
+	}
 	speaksTLS := func(c *conn) bool {
 		err := d.startTLS(c, &tls.Config{MinVersion: tls.VersionTLS12}, addr)
 		_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
@@ -42,9 +68,8 @@ func (d *dialer) explainGreeting(ctx context.Context, addr string, err error) er
 	}
 	switch {
 	case errors.Is(err, errHandshakeCut) && d.probe(ctx, addr, speaksPlaintext):
-		return fmt.Errorf("%w: this port speaks plaintext Kafka, and TLS is configured", fault.ErrTLS)
-	// A dialer may do TLS itself, and then the probe fails as TLS within TLS.
-	case d.cfg.TLS == nil && errors.Is(err, errHungUp) && d.probe(ctx, addr, speaksTLS):
+		return errWantsPlaintext
+	case d.cfg.TLS == nil && errors.Is(err, errHungUp) && !d.probe(ctx, addr, speaksPlaintext) && d.probe(ctx, addr, speaksTLS):
 		return errWantsTLS
 	default:
 		return err

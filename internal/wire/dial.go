@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"sync"
 	"time"
 
 	"github.com/IBM/sarama"
@@ -18,6 +19,9 @@ type dialer struct {
 	cfg    Config
 	sasl   *sarama.Config // nil: none
 	strays strays
+	// greeted holds the addresses that have answered ApiVersions. Their hang-ups
+	// are not a TLS mismatch, so they are not probed for one.
+	greeted sync.Map
 }
 
 func newDialer(cfg Config) *dialer {
@@ -99,7 +103,10 @@ func (d *dialer) open(ctx context.Context, addr, clientID string, deadline time.
 func (d *dialer) greet(c *conn, addr string) error {
 	var cert certRequest
 	if d.cfg.TLS != nil {
-		if err := d.startTLS(c, cert.watch(d.cfg.TLS), addr); err != nil {
+		stop := d.watchHandshake(c, addr)
+		err := d.startTLS(c, cert.watch(d.cfg.TLS), addr)
+		stop()
+		if err != nil {
 			return c.blame(cert.explain(handshakeError(err)), "the TLS handshake", d.cfg.DialTimeout)
 		}
 	}
@@ -110,6 +117,7 @@ func (d *dialer) greet(c *conn, addr string) error {
 		}
 		return c.blame(cert.explain(err), "the first request (ApiVersions)", d.cfg.DialTimeout)
 	}
+	d.greeted.Store(addr, struct{}{})
 	return nil
 }
 

@@ -60,6 +60,10 @@ const (
 	// probeTimeout bounds each extra connection made to explain a hang-up.
 	probeTimeout = 2 * time.Second
 
+	// stalledHandshake is how long a TLS handshake takes before the port is
+	// suspected of being plaintext.
+	stalledHandshake = time.Second
+
 	// strayGrace is how long Close waits for a dialer, a token provider or a
 	// Kerberos login that goes on after it was cancelled.
 	strayGrace = 250 * time.Millisecond

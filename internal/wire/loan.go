@@ -21,8 +21,10 @@ import (
 // so its two goroutines take turns here.
 type loan struct {
 	net.Conn
-	frames *frameReader
-	unread bytes.Buffer
+	frames    *frameReader
+	unread    bytes.Buffer
+	mechanism sarama.SASLMechanism
+	settle    func() // called once the handshake needs no more I/O
 
 	// The latest request.
 	key     kmsg.Key
@@ -34,6 +36,7 @@ type loan struct {
 	err            error // I/O or framing
 	code           sarama.KError
 	detail         string // the broker's message, or its mechanisms
+	rounds         int    // replies to SaslAuthenticate
 	accepted       bool
 	lifetimeMillis int64
 
@@ -41,7 +44,7 @@ type loan struct {
 }
 
 func (l *loan) Dial(_, _ string) (net.Conn, error) { return l, nil }
-func (*loan) Close() error                         { return nil }
+func (l *loan) Close() error                       { l.settle(); return nil }
 func (*loan) SetDeadline(time.Time) error          { return nil }
 func (*loan) SetReadDeadline(time.Time) error      { return nil }
 func (*loan) SetWriteDeadline(time.Time) error     { return nil }
@@ -96,6 +99,12 @@ func (l *loan) receive() error {
 			l.detail = *resp.ErrorMessage
 		}
 		l.accepted, l.lifetimeMillis = resp.ErrorCode == 0, resp.SessionLifetimeMillis
+		// Bytes in the first reply to a token are a challenge, which sarama answers.
+		l.rounds++
+		challenged := l.rounds == 1 && len(resp.SASLAuthBytes) > 0
+		if l.mechanism == sarama.SASLTypePlaintext || l.mechanism == sarama.SASLTypeOAuth && !challenged {
+			l.settle()
+		}
 	}
 	l.unread.Write(appendReply(nil, l.id, resp))
 	return nil

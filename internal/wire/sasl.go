@@ -2,6 +2,7 @@ package wire
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -39,13 +40,16 @@ func (d *dialer) login(c *conn, addr string) error {
 		secrets = append(secrets, token.Token)
 	}
 
-	loan := &loan{Conn: c.stream, frames: &c.frames}
+	loan := &loan{Conn: c.stream, frames: &c.frames, mechanism: sasl.Mechanism}
+	settled, settle := context.WithCancel(c.ctx)
+	defer settle()
+	loan.settle = settle
 	cfg.Net.Proxy.Enable, cfg.Net.Proxy.Dialer = true, loan
 	guardCallbacks(cfg, loan)
 	// Apart, because a Kerberos login talks to its KDC and cannot be cancelled.
-	_, err = await(c.ctx, &d.strays, func() (struct{}, error) { return struct{}{}, handshake(cfg, addr) }, nil)
+	_, err = await(c.ctx, &d.strays, func() (struct{}, error) { return struct{}{}, handshake(cfg, addr, settled.Done()) }, nil)
 	if c.ctx.Err() != nil { // sarama may still hold the loan
-		return c.blame(err, what, d.cfg.DialTimeout)
+		return c.blame(c.ctx.Err(), what, d.cfg.DialTimeout)
 	}
 	if err != nil || !loan.accepted {
 		return c.blame(loginError(cfg, loan, err, secrets), what, d.cfg.DialTimeout)
@@ -55,10 +59,16 @@ func (d *dialer) login(c *conn, addr string) error {
 	return nil
 }
 
-func handshake(cfg *sarama.Config, addr string) error {
+func handshake(cfg *sarama.Config, addr string, settled <-chan struct{}) error {
 	broker := sarama.NewBroker(addr)
 	if err := broker.Open(cfg); err != nil {
 		return err
+	}
+	// Connected waits on a mutex, and testing/synctest stops its clock for such a
+	// wait. So it is called only once no more I/O is due. Kerberos needs a real
+	// KDC and real time in any case.
+	if cfg.Net.SASL.Mechanism != sarama.SASLTypeGSSAPI {
+		<-settled
 	}
 	_, err := broker.Connected()
 	_ = broker.Close() // ends its goroutine; after a failure it is closed already
@@ -152,7 +162,7 @@ func (t fixedToken) Token() (*sarama.AccessToken, error) { return t.token, nil }
 func guardCallbacks(cfg *sarama.Config, l *loan) {
 	sasl := &cfg.Net.SASL
 	generate := sasl.SCRAMClientGeneratorFunc
-	sasl.SCRAMClientGeneratorFunc = func() sarama.SCRAMClient { return &guardedSCRAM{generate: generate} }
+	sasl.SCRAMClientGeneratorFunc = func() sarama.SCRAMClient { return &guardedSCRAM{generate: generate, settle: l.settle} }
 	if build := sasl.GSSAPI.BuildSpn; build != nil {
 		sasl.GSSAPI.BuildSpn = func(service, host string) (spn string) {
 			l.callbackErr = catch(func() error { spn = build(service, host); return nil })
@@ -163,6 +173,7 @@ func guardCallbacks(cfg *sarama.Config, l *loan) {
 
 type guardedSCRAM struct {
 	generate func() sarama.SCRAMClient
+	settle   func()
 	client   sarama.SCRAMClient
 	done     bool
 }
@@ -180,6 +191,9 @@ func (g *guardedSCRAM) Step(challenge string) (response string, err error) {
 		g.done = g.client.Done()
 		return err
 	})
+	if g.done {
+		g.settle()
+	}
 	return response, err
 }
 

@@ -47,7 +47,7 @@ var history = map[kmsg.Key]struct {
 	kmsg.Fetch:                  {10, []string{"2.3", "2.7", "3.1", "3.5", "3.5", "3.7", "3.9", "4.1"}},
 	kmsg.ListOffsets:            {4, []string{"2.2", "2.8", "3.0", "3.5", "3.9", "4.0", "4.2"}},
 	kmsg.Metadata:               {7, []string{"2.3", "2.4", "2.8", "2.8", "3.1", "4.0"}},
-	kmsg.OffsetCommit:           {6, []string{"2.3", "2.4", "3.6", "4.2"}},
+	kmsg.OffsetCommit:           {6, []string{"2.3", "2.4", "3.7", "4.2"}},
 	kmsg.OffsetFetch:            {5, []string{"2.4", "2.5", "3.0", "3.7", "4.2"}},
 	kmsg.FindCoordinator:        {2, []string{"2.4", "3.0", "3.8", "3.9"}},
 	kmsg.JoinGroup:              {3, []string{"2.2", "2.3", "2.4", "2.5", "3.2", "3.2"}},

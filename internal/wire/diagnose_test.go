@@ -1,0 +1,127 @@
+package wire
+
+import (
+	"context"
+	"crypto/tls"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kfake"
+
+	"github.com/kloop/kloop/internal/fault"
+)
+
+func TestAPortThatIsNotKafkaIsNamed(t *testing.T) {
+	web := httptest.NewServer(http.NotFoundHandler())
+	defer web.Close()
+	greeting := func(b []byte) target {
+		return loopback(t, func(conn net.Conn) { _, _ = conn.Write(b); silent(conn) })
+	}
+	for says, to := range map[string]target{
+		"an HTTP server": {web.Listener.Addr().String(), new(net.Dialer).DialContext},
+		"an SSH server":  greeting([]byte("SSH-2.0-x\r\n")),
+		"in text":        greeting([]byte("-ERR unknown command\r\n")),
+		"correlation id": greeting(pattern(64)),
+		"too large":      greeting(frame(MaxSetupReply+1, firstCorrelationID)),
+		"malformed":      greeting(frame(5, firstCorrelationID, 0)),
+	} {
+		requireFailure(t, to.client(t, Config{}).do(metadata()), fault.ErrNotKafka, true, says)
+	}
+}
+
+func TestTLSWorksOrNamesWhatIsWrong(t *testing.T) {
+	serverCert, serverCA := selfSigned(t, "broker")
+	clientCert, clientCA := selfSigned(t, "client")
+	forged, _ := selfSigned(t, "client")
+	stranger, _ := selfSigned(t, "stranger")
+	for _, version := range []uint16{tls.VersionTLS12, tls.VersionTLS13} {
+		to := loopbackCluster(t, kfake.TLS(&tls.Config{
+			Certificates: serverCert, ClientCAs: clientCA, ClientAuth: tls.RequireAndVerifyClientCert, MaxVersion: version,
+		}))
+		good := &tls.Config{RootCAs: serverCA, Certificates: clientCert}
+		require.NoError(t, to.client(t, Config{TLS: good}).do(metadata()).Err)
+		require.Empty(t, good.ServerName, "the caller's config is left alone")
+
+		panics := func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { panic("boom") }
+		for says, cfg := range map[string]*tls.Config{
+			"this port wants TLS":                   nil,
+			"certificate is not trusted":            {RootCAs: clientCA},
+			"not other.test":                        {RootCAs: serverCA, ServerName: "other.test"},
+			"asked for a client certificate":        {RootCAs: serverCA},
+			"none that it accepts":                  {RootCAs: serverCA, Certificates: stranger},
+			"did not accept the client certificate": {RootCAs: serverCA, Certificates: forged},
+			"panicked: boom":                        {RootCAs: serverCA, GetClientCertificate: panics},
+		} {
+			requireFailure(t, to.client(t, Config{TLS: cfg}).do(metadata()), fault.ErrTLS, true, says)
+		}
+	}
+}
+
+func TestATLSAlertInPlaceOfAReplyMeansThatThePortWantsTLS(t *testing.T) {
+	c := piped(func(conn net.Conn) {
+		r, _ := readRequest(conn)
+		r.write([]byte{0x15, 3, 3, 0, 2, 2, 0x50})
+	}).client(t, Config{})
+	requireFailure(t, c.do(metadata()), fault.ErrTLS, true, "this port wants TLS")
+}
+
+func TestTLSAgainstAPlaintextPortIsNamed(t *testing.T) {
+	cfg := Config{TLS: &tls.Config{}}
+	t.Run("it hangs up", func(t *testing.T) {
+		c := loopback(t, scripted(request.ok)).client(t, cfg)
+		requireFailure(t, c.do(metadata()), fault.ErrTLS, true, "speaks plaintext")
+	})
+	t.Run("it waits for more", func(t *testing.T) {
+		synctest.Test(t, func(t *testing.T) {
+			c := piped(func(conn net.Conn) { scripted(request.ok)(conn); silent(conn) }).client(t, cfg)
+			start := time.Now()
+			requireFailure(t, c.do(metadata()), fault.ErrTLS, true, "speaks plaintext")
+			require.Equal(t, stalledHandshake, time.Since(start))
+		})
+	})
+}
+
+func TestAListenerThatWantsSASLIsNamed(t *testing.T) {
+	c := loopbackCluster(t, kfake.EnableSASL()).client(t, Config{})
+	requireFailure(t, c.do(metadata()), fault.ErrAuthentication, true, "wants SASL (PLAIN, SCRAM-SHA-256, SCRAM-SHA-512)")
+
+	c = loopback(t, scripted(request.hangUp)).client(t, Config{})
+	requireFailure(t, c.do(metadata()), nil, false, "may want SASL")
+}
+
+func TestARestartingBrokerIsNotAPermanentFailure(t *testing.T) {
+	refusing := target{"broker.test:9092", func(context.Context, string, string) (net.Conn, error) {
+		return nil, &net.OpError{Op: "dial", Err: syscall.ECONNREFUSED}
+	}}
+	for _, to := range []target{
+		refusing,
+		loopback(t, func(net.Conn) {}),
+		loopback(t, func(conn net.Conn) { _ = conn.(*net.TCPConn).SetLinger(0) }),
+		loopback(t, func(conn net.Conn) { _, _ = io.ReadFull(conn, make([]byte, 1)) }),
+	} {
+		for _, cfg := range []Config{{}, {TLS: &tls.Config{}}, {SASL: saslConfig("PLAIN", secret)}} {
+			requireFailure(t, to.client(t, cfg).do(metadata()), nil, false, "")
+		}
+	}
+}
+
+func TestOneHangUpOnTheFirstRequestIsNotBlamedOnSASL(t *testing.T) {
+	var requests atomic.Int32
+	c := loopback(t, scripted(func(r request) {
+		if requests.Add(1) == 1 {
+			r.hangUp()
+		}
+		r.ok()
+	})).client(t, Config{})
+	r := c.do(metadata())
+	requireFailure(t, r, nil, false, "closed the connection")
+	require.NotContains(t, r.Err.Error(), "SASL")
+}
