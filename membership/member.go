@@ -9,6 +9,7 @@ import (
 
 	"github.com/IBM/sarama"
 
+	"github.com/kloop/kloop/internal/assign"
 	"github.com/kloop/kloop/internal/backoff"
 	"github.com/kloop/kloop/internal/wire"
 )
@@ -161,9 +162,9 @@ type News struct {
 // PlanResult is the outcome of News.Plan.
 type PlanResult struct {
 	round int
-	// assignments are the encoded assignments by member id.
-	assignments map[string][]byte
-	err         error
+	offer *assign.Offer // what to join with, or else
+	plan  *assign.Plan  // the group's assignment
+	err   error
 }
 
 // LeaveMode says what Close tells the coordinator.
