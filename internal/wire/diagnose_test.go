@@ -3,6 +3,7 @@ package wire
 import (
 	"context"
 	"crypto/tls"
+	"errors"
 	"io"
 	"net"
 	"net/http"
@@ -97,12 +98,20 @@ func TestAListenerThatWantsSASLIsNamed(t *testing.T) {
 	requireFailure(t, c.do(metadata()), nil, false, "may want SASL")
 }
 
+type brokenTunnel struct{ net.Conn }
+
+func (brokenTunnel) Write([]byte) (int, error) { return 0, errors.New("the tunnel is down") }
+
 func TestARestartingBrokerIsNotAPermanentFailure(t *testing.T) {
 	refusing := target{"broker.test:9092", func(context.Context, string, string) (net.Conn, error) {
 		return nil, &net.OpError{Op: "dial", Err: syscall.ECONNREFUSED}
 	}}
 	for _, to := range []target{
 		refusing,
+		{"broker.test:9092", func(context.Context, string, string) (net.Conn, error) {
+			near, _ := net.Pipe()
+			return brokenTunnel{near}, nil
+		}},
 		loopback(t, func(net.Conn) {}),
 		loopback(t, func(conn net.Conn) { _ = conn.(*net.TCPConn).SetLinger(0) }),
 		loopback(t, func(conn net.Conn) { _, _ = io.ReadFull(conn, make([]byte, 1)) }),

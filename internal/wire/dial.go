@@ -127,7 +127,7 @@ func (d *dialer) startTLS(c *conn, cfg *tls.Config, addr string) error {
 	if cfg.ServerName == "" {
 		cfg.ServerName, _, _ = net.SplitHostPort(addr)
 	}
-	stream := tls.Client(c.socket, cfg)
+	stream := tls.Client(markedSocket{c.socket}, cfg)
 	c.stream = stream
 	_, err := await(c.ctx, &d.strays, func() (struct{}, error) { return struct{}{}, stream.HandshakeContext(c.ctx) }, nil)
 	return err

@@ -37,6 +37,7 @@ type loan struct {
 	code           sarama.KError
 	detail         string // the broker's message, or its mechanisms
 	rounds         int    // replies to SaslAuthenticate
+	challenge      string // why a token was refused, which Kafka says only here
 	accepted       bool
 	lifetimeMillis int64
 
@@ -102,6 +103,9 @@ func (l *loan) receive() error {
 		// Bytes in the first reply to a token are a challenge, which sarama answers.
 		l.rounds++
 		challenged := l.rounds == 1 && len(resp.SASLAuthBytes) > 0
+		if challenged && l.mechanism == sarama.SASLTypeOAuth {
+			l.challenge = string(resp.SASLAuthBytes)
+		}
 		if l.mechanism == sarama.SASLTypePlaintext || l.mechanism == sarama.SASLTypeOAuth && !challenged {
 			l.settle()
 		}

@@ -117,7 +117,8 @@ func loginError(cfg *sarama.Config, l *loan, err error, secrets []string) error 
 	case l.code == sarama.ErrIllegalSASLState && l.key == kmsg.SASLHandshake:
 		return refused(cfg, "this listener does not use SASL", l.code)
 	case l.code == sarama.ErrSASLAuthenticationFailed:
-		return refused(cfg, "the broker refused the credentials: "+quote(cmp.Or(l.detail, "no reason given"), secrets...), l.code)
+		reason := cmp.Or(strings.TrimSpace(l.detail+" "+l.challenge), "no reason given")
+		return refused(cfg, "the broker refused the credentials: "+quote(reason, secrets...), l.code)
 	case l.code == sarama.ErrIllegalSASLState:
 		return refused(cfg, l.code.Error(), l.code)
 	case l.code != sarama.ErrNoError:
@@ -147,7 +148,7 @@ func localFailure(cfg *sarama.Config, prefix string, err error, secrets []string
 	// so net.Error would be too wide a test.
 	_, network := errors.AsType[*net.OpError](err)
 	timeout, ok := errors.AsType[net.Error](err)
-	if network || ok && timeout.Timeout() || strings.Contains(err.Error(), "Networking_Error") {
+	if network || peerLeft(err) || ok && timeout.Timeout() || strings.Contains(err.Error(), "Networking_Error") {
 		return &worded{fmt.Sprintf("SASL %s: %s", mechanism(cfg), why), []error{err}}
 	}
 	return refused(cfg, why, err)

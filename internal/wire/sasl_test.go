@@ -87,6 +87,19 @@ func TestABrokerThatEchoesTheSecretDoesNotLeakIt(t *testing.T) {
 	}
 }
 
+func TestARefusedTokenComesWithTheBrokersReason(t *testing.T) {
+	var rounds atomic.Int32
+	c := authenticating(func(r request, resp *kmsg.SASLAuthenticateResponse) {
+		if rounds.Add(1) == 1 {
+			resp.SASLAuthBytes = []byte(`{"status":"invalid_token"}`)
+		} else {
+			resp.ErrorCode = int16(sarama.ErrSASLAuthenticationFailed)
+		}
+		r.reply(resp)
+	}).client(t, oauth(goodToken))
+	requireFailure(t, c.do(metadata()), fault.ErrAuthentication, true, "invalid_token")
+}
+
 func TestOneHangUpDuringLoginIsNotWrongCredentials(t *testing.T) {
 	var logins atomic.Int32
 	c := authenticating(func(r request, _ *kmsg.SASLAuthenticateResponse) {

@@ -4,6 +4,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"sync/atomic"
 
@@ -27,10 +28,34 @@ func handshakeError(err error) error {
 	if peerLeft(err) {
 		return fmt.Errorf("%w (%w)", errHandshakeCut, err)
 	}
-	if _, network := errors.AsType[net.Error](err); network && !tlsRefusal(err) {
+	if _, network := errors.AsType[socketError](err); network || tlsAlert(err) && !tlsRefusal(err) {
 		return fmt.Errorf("TLS handshake: %w", err)
 	}
 	return fmt.Errorf("%w: %w", fault.ErrTLS, err)
+}
+
+// markedSocket lets a failure of the socket, which from a user's dialer may be
+// any error, be told from a failure of the TLS above it.
+type markedSocket struct{ net.Conn }
+
+type socketError struct{ error }
+
+func (e socketError) Unwrap() error { return e.error }
+
+func (s markedSocket) Read(p []byte) (int, error) {
+	n, err := s.Conn.Read(p)
+	if err != nil && !errors.Is(err, io.EOF) { // crypto/tls needs to see io.EOF itself
+		err = socketError{err}
+	}
+	return n, err
+}
+
+func (s markedSocket) Write(p []byte) (int, error) {
+	n, err := s.Conn.Write(p)
+	if err != nil {
+		err = socketError{err}
+	}
+	return n, err
 }
 
 // certRequest notes what came of a broker's request for a client certificate.
