@@ -2,6 +2,7 @@ package batch
 
 import (
 	"fmt"
+	"runtime/debug"
 	"slices"
 	"testing"
 
@@ -64,6 +65,8 @@ func TestDecodingAllocatesNothingForEachRecord(t *testing.T) {
 func testAllocations(t *testing.T, ps []packer) {
 	t.Helper()
 	eachMode(t, ps, func(t *testing.T, p packer, s *Scratch) {
+		// A collection empties the pools, and refilling them would be counted.
+		defer debug.SetGCPercent(debug.SetGCPercent(-1))
 		for _, headers := range []bool{false, true} {
 			l := load{batches: 10, perBatch: 150, valueSize: 100, headers: headers}
 			data, most := l.encode(p), 0

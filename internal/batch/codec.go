@@ -37,8 +37,6 @@ func (s *Scratch) decompress(c codec, magic byte, src []byte, offset int64) ([]b
 		err = inflateLZ4(&out, src, magic)
 	case codecZstd:
 		err = s.inflateZstd(&out, src)
-	case codecNone:
-		fallthrough
 	default:
 		return nil, nil, corruptf(offset, "unknown compression type %d", c)
 	}

@@ -22,7 +22,25 @@ func uvarint(b []byte, p int) (uint64, int) {
 	for shift := uint(0); uint(p) < uint(len(b)) && shift < 64; shift += 7 {
 		c := b[p]
 		p++
-		v |= uint64(c&0x7f) << shift
+		v |= uint64(c&0x7f) << (shift & 63)
+		if c < 0x80 {
+			return v, p
+		}
+	}
+	return badVarint, len(b)
+}
+
+// smallVarint is uvarint for a field that usually takes one byte. With a call
+// to uvarint it would be too large to be inlined.
+func smallVarint(b []byte, p int) (uint64, int) {
+	if uint(p) < uint(len(b)) && b[p] < 0x80 {
+		return uint64(b[p]), p + 1
+	}
+	var v uint64
+	for shift := uint(0); uint(p) < uint(len(b)) && shift < 64; shift += 7 {
+		c := b[p]
+		p++
+		v |= uint64(c&0x7f) << (shift & 63)
 		if c < 0x80 {
 			return v, p
 		}
@@ -75,7 +93,7 @@ func (d *Decoder) Next(s *Scratch, r *Record) bool {
 			r.Timestamp = timestamp(millis)
 		}
 
-		switch v, p = uvarint(b, p); {
+		switch v, p = smallVarint(b, p); {
 		case v == zigzagNull:
 			r.Key = nil
 		case fits(v, len(b)-p):
@@ -109,7 +127,7 @@ func (d *Decoder) Next(s *Scratch, r *Record) bool {
 
 // headers reads the headers that fill b, the end of a record.
 func (d *Decoder) headers(s *Scratch, r *Record, b []byte) bool {
-	v, p := uvarint(b, 0)
+	v, p := smallVarint(b, 0)
 	if !fits(v, min((len(b)-p)/minHeaderSize, MaxHeaders)) {
 		return d.malformed("header count")
 	}
@@ -120,7 +138,7 @@ func (d *Decoder) headers(s *Scratch, r *Record, b []byte) bool {
 	headers := s.slab[s.used : s.used+n : s.used+n]
 	for i := range headers {
 		h := &headers[i]
-		if v, p = uvarint(b, p); !fits(v, len(b)-p) {
+		if v, p = smallVarint(b, p); !fits(v, len(b)-p) {
 			return d.malformed("header key")
 		}
 		key := b[p : p+int(v>>1)]
@@ -130,7 +148,7 @@ func (d *Decoder) headers(s *Scratch, r *Record, b []byte) bool {
 			h.Key = s.intern(key, uint(i))
 		}
 
-		switch v, p = uvarint(b, p+len(key)); {
+		switch v, p = smallVarint(b, p+len(key)); {
 		case fits(v, len(b)-p):
 			end := p + int(v>>1)
 			h.Value, p = b[p:end:end], end

@@ -21,8 +21,8 @@ func Alloc(n int) []byte {
 	b.Grow(n)
 	b.WriteString("\x00\x00") // shorter strings may come from a shared table
 	first, second := b.String(), b.String()
-	if unsafe.StringData(first) != unsafe.StringData(second) { //nolint:gosec // compares addresses only
+	if unsafe.StringData(first) != unsafe.StringData(second) {
 		return make([]byte, n) // String copies, so it does not lead to the n bytes
 	}
-	return unsafe.Slice(unsafe.StringData(first), n) //nolint:gosec // Grow reserved n bytes there
+	return unsafe.Slice(unsafe.StringData(first), n)
 }
