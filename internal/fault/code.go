@@ -1,7 +1,9 @@
 package fault
 
 import (
+	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/IBM/sarama"
 )
@@ -17,4 +19,9 @@ func Code(code int16, message *string) error {
 	default:
 		return fmt.Errorf("%w: %s", sarama.KError(code), *message)
 	}
+}
+
+// Is reports whether err matches one of the targets.
+func Is(err error, targets ...error) bool {
+	return slices.ContainsFunc(targets, func(target error) bool { return errors.Is(err, target) })
 }

@@ -1,0 +1,199 @@
+package appthread
+
+import (
+	"context"
+	"time"
+
+	"github.com/kloop/kloop/events"
+)
+
+// verdict is a result that the first caller to finish fixes for all.
+type verdict struct {
+	fixed bool
+	err   error
+}
+
+func (v *verdict) fix(err error, subs ...*Subscription) error {
+	if !v.fixed {
+		errs := []error{err}
+		for _, s := range subs {
+			errs = append(errs, s.orphans...)
+		}
+		*v = verdict{true, join(errs...)}
+	}
+	return v.err
+}
+
+// Close posts LeaveOnClose, and runs the callbacks of subscriptions that have no
+// reader until the loop has ended.
+func (c *Client) Close(ctx context.Context, leave events.LeaveMode) error {
+	c.closing.Store(true)
+	deadline, _ := ctx.Deadline()
+	// This fails only when the loop has ended, and then there is nobody to wait for.
+	readersBy, _ := tell(c, func(r events.Reply[time.Time]) events.Event {
+		return events.LeaveOnClose{Reply: r, Leave: leave, Deadline: deadline}
+	})
+
+	w := c.newWaiter(ctx, c.port.Result, readersBy)
+	c.mu.Lock()
+	frames := c.frames[w.id]
+	if len(frames) > 0 {
+		frames[0].closeDue = true
+	}
+	w.subs = c.subs
+	c.mu.Unlock()
+	if len(frames) > 0 {
+		return nil
+	}
+
+	w.outlast()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.closed.fix(c.port.Result.Err(), w.subs...)
+}
+
+func (s *Subscription) startUnsubscribe() (readersBy time.Time, err error) {
+	return tell(s.client, func(r events.Reply[time.Time]) events.Event { return events.Unsubscribe{Reply: r, Feed: s.feed} })
+}
+
+// Unsubscribe is Close for one subscription, except that it stops waiting when
+// ctx ends.
+func (s *Subscription) Unsubscribe(ctx context.Context) error {
+	c := s.client
+	readersBy, err := s.startUnsubscribe()
+	if err != nil {
+		return err
+	}
+
+	w := c.newWaiter(ctx, s.feed.Result, readersBy)
+	w.subs = []*Subscription{s}
+	c.mu.Lock()
+	enclosing := c.frameOf(w.id, s)
+	if enclosing != nil {
+		enclosing.unsubscribeDue = true
+	}
+	c.mu.Unlock()
+	if enclosing != nil {
+		return nil
+	}
+
+	defer func() {
+		w.frame.unsubscribeDue = false // this call was that wait
+		c.seeThrough(ctx, &w.frame)
+	}()
+	if !w.wait(ctx.Done()) {
+		return ctx.Err()
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !s.reading {
+		c.forget(s) // else a Close may yet be called from its reader
+	}
+	return s.ended.fix(s.feed.Result.Err(), s)
+}
+
+// waiter is a caller of Close or Unsubscribe.
+type waiter struct {
+	client *Client
+	ctx    context.Context
+	id     goroutineID
+	frame  frame
+	subs   []*Subscription
+	result *events.Outcome
+	// graceEnd is when it stops waiting for another goroutine to poll again.
+	graceEnd time.Time
+}
+
+func (c *Client) newWaiter(ctx context.Context, result *events.Outcome, readersBy time.Time) *waiter {
+	now := time.Now()
+	grace := min(c.cfg.PollGrace, readersBy.Sub(now)/4*3)
+	return &waiter{client: c, ctx: ctx, id: currentGoroutine(), result: result, graceEnd: now.Add(grace)}
+}
+
+// outlast waits for the result whatever happens: the end of ctx only hurries the
+// loop, and a callback's panic unwinds only after the commit and the leave.
+func (w *waiter) outlast() {
+	finished := false
+	defer func() {
+		if !finished {
+			w.outlast()
+		}
+	}()
+	// The hurry cannot wait for a callback that is running on this goroutine.
+	defer context.AfterFunc(w.ctx, func() { w.client.port.Post(events.Hurry{}) })()
+	if !w.wait(w.ctx.Done()) {
+		w.graceEnd = time.Time{}
+		w.wait(nil)
+	}
+	finished = true
+}
+
+// wait serves callbacks until the result is set and none is due. It reports
+// false if cancel is closed first.
+func (w *waiter) wait(cancel <-chan struct{}) bool {
+	grace := time.NewTimer(time.Until(w.graceEnd))
+	defer grace.Stop()
+	for {
+		changed := w.client.port.Changed.Next()
+		done := w.result.Done()
+		if w.result.IsSet() {
+			done = nil
+		} else if events.IsClosed(cancel) {
+			return false
+		}
+		served, pending := w.serve()
+		if served {
+			continue
+		}
+		if done == nil && !pending {
+			return true
+		}
+		select {
+		case <-changed:
+		case <-done:
+		case <-grace.C:
+		case <-cancel:
+			return false
+		}
+	}
+}
+
+// serve runs one callback that is due on this goroutine. If there is none, it
+// reports whether one will be, once the grace has passed.
+func (w *waiter) serve() (served, pending bool) {
+	c := w.client
+	s, cb, pending := w.claim()
+	if cb == nil {
+		return false, pending
+	}
+	defer func() {
+		c.mu.Lock()
+		c.pop(w.id, &w.frame)
+		c.mu.Unlock()
+	}()
+	_ = s.call(w.ctx, cb, true)
+	return true, false
+}
+
+func (w *waiter) claim() (_ *Subscription, _ *events.Callback, pending bool) {
+	c := w.client
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, s := range w.subs {
+		if s.reading || s.caller != 0 {
+			continue
+		}
+		for cb := s.nextCallback(nil); cb != nil; cb = s.nextCallback(nil) {
+			if s.holder != 0 && s.holder != w.id && time.Now().Before(w.graceEnd) {
+				pending = true
+				break
+			}
+			if s.claim(w.id, cb) {
+				w.frame.sub = s
+				c.push(w.id, &w.frame)
+				return s, cb, false
+			}
+		}
+	}
+	return nil, nil, pending
+}

@@ -1,0 +1,47 @@
+package appthread
+
+import (
+	"context"
+	"slices"
+)
+
+// frame is a call that is running the application's code: a read, or a Close or
+// Unsubscribe inside a callback. A Close or Unsubscribe made within it cannot
+// wait, so it leaves the waiting to the frame. Guarded by Client.mu.
+type frame struct {
+	sub                      *Subscription
+	closeDue, unsubscribeDue bool
+}
+
+func (c *Client) push(id goroutineID, f *frame) { c.frames[id] = append(c.frames[id], f) }
+
+func (c *Client) pop(id goroutineID, f *frame) {
+	c.frames[id] = slices.DeleteFunc(c.frames[id], func(other *frame) bool { return other == f })
+	if len(c.frames[id]) == 0 {
+		delete(c.frames, id)
+	}
+}
+
+// frameOf returns the frame in which a goroutine is serving s, or nil.
+func (c *Client) frameOf(id goroutineID, s *Subscription) *frame {
+	for _, f := range c.frames[id] {
+		if f.sub == s {
+			return f
+		}
+	}
+	return nil
+}
+
+// seeThrough waits for what was started inside a frame that has now ended. The
+// results go to a later Close or Unsubscribe.
+func (c *Client) seeThrough(ctx context.Context, f *frame) {
+	c.mu.Lock()
+	due := *f
+	c.mu.Unlock()
+	switch {
+	case due.closeDue:
+		_ = c.Close(context.WithoutCancel(ctx), 0)
+	case due.unsubscribeDue:
+		_ = due.sub.Unsubscribe(context.WithoutCancel(ctx))
+	}
+}

@@ -1,0 +1,115 @@
+package appthread
+
+import (
+	"slices"
+
+	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/buffer"
+)
+
+// held is the batch that Poll or Batches is gathering or has handed out. The
+// application gets a copy, which it may reorder or overwrite.
+type held struct {
+	recs  []Record
+	bytes int
+	pins  []*buffer.Buf
+	lent  []Record // the copy, kept for the next batch under buffer reuse
+}
+
+// gather adds ready records to the batch. It reports whether the batch is full,
+// by count or by half the budget.
+func (s *source) gather(limit int) bool {
+	h := &s.held
+	for len(h.recs) < limit && h.bytes <= s.budget/2 {
+		n := len(h.recs)
+		h.recs = slices.Grow(h.recs, 1)
+		r := &h.recs[:n+1][n]
+		if !s.next(r) {
+			*r = Record{}
+			return false
+		}
+		h.recs, h.bytes = h.recs[:n+1], h.bytes+r.size()
+		if buf := s.backing(); buf != nil && (len(h.pins) == 0 || h.pins[len(h.pins)-1] != buf) {
+			buf.Retain()
+			h.pins = append(h.pins, buf)
+		}
+	}
+	return true
+}
+
+// lend returns the application's copy of the batch. Records whose gate has shut
+// since they were gathered, for a reason other than allowed, are put back.
+func (s *source) lend(allowed events.Gate) []Record {
+	h := &s.held
+	var shut map[*events.Lease]bool
+	for i := range h.recs {
+		if lease := h.recs[i].lease; lease.Gate()&^allowed != 0 {
+			if shut == nil {
+				shut = map[*events.Lease]bool{}
+			}
+			shut[lease] = true
+		}
+	}
+	if shut != nil {
+		var back []Record
+		h.recs = slices.DeleteFunc(h.recs, func(r Record) bool {
+			if shut[r.lease] {
+				back = append(back, r)
+			}
+			return shut[r.lease]
+		})
+		s.unread(back...)
+	}
+	switch {
+	case len(h.recs) == 0:
+		s.drop()
+		return nil
+	case s.scratch.Reuse:
+		h.lent = append(h.lent[:0], h.recs...)
+		return h.lent
+	}
+	return slices.Clone(h.recs)
+}
+
+// complete ends a batch that the application has finished with.
+func (s *source) complete(manual bool) {
+	recs := s.held.recs
+	for i := 0; i < len(recs) && !manual; i++ {
+		if r := &recs[i]; i+1 == len(recs) || recs[i+1].lease != r.lease {
+			r.lease.Mark(r.end()) // refused if the lease has ended; the next owner repeats it
+		}
+	}
+	s.drop()
+}
+
+// giveBack ends a batch that was not finished.
+func (s *source) giveBack() {
+	if len(s.held.recs) > 0 {
+		s.unread(s.held.recs...)
+	}
+	s.drop()
+}
+
+// abandonPoll ends a polled batch when another kind of reader takes over. Only
+// Poll makes it done, so it is delivered again, unless the application does the
+// marking and has it in hand.
+func (s *source) abandonPoll(manual bool) {
+	if manual {
+		s.drop()
+	} else {
+		s.giveBack()
+	}
+}
+
+func (s *source) drop() {
+	h := &s.held
+	for _, buf := range h.pins {
+		buf.Release()
+	}
+	clear(h.pins)
+	clear(h.recs)
+	h.recs, h.pins, h.bytes = h.recs[:0], h.pins[:0], 0
+	if s.scratch.Reuse {
+		s.scratch.Recycle()
+	}
+}

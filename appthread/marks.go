@@ -1,0 +1,185 @@
+package appthread
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/fault"
+	"github.com/kloop/kloop/internal/kafka"
+)
+
+var (
+	errZeroRecord  = errors.New("kloop: recs has a Record that no subscription delivered; for a bare offset use CommitOffsets")
+	errChanged     = errors.New("the Record's Offset was changed; for a bare offset use CommitOffsets")
+	errDrainInBody = errors.New("kloop: Drain would wait for a record that its caller holds; call it in OnRevoked, or use WithManualMarks")
+	errClosedLease = fmt.Errorf("%w: %w", fault.ErrClosed, fault.ErrNotAssigned)
+)
+
+// Mark finishes each record and all before it.
+func (c *Client) Mark(recs []Record) error { return c.finish(recs, false) }
+
+// Ack finishes each record alone.
+func (c *Client) Ack(recs []Record) error { return c.finish(recs, true) }
+
+// Owns reports whether the record's lease is live.
+func (c *Client) Owns(r *Record) bool { return c.vet(r) == nil && r.lease.Err() == nil }
+
+// vet refuses a record that this consumer did not deliver.
+func (c *Client) vet(r *Record) error {
+	switch {
+	case r.lease == nil:
+		return errZeroRecord
+	case r.lease.Feed.Port != c.port:
+		return r.lease.Fault(r.Offset, fault.ErrNotAssigned)
+	case r.Offset < r.begin() || r.Offset >= r.lease.Taken():
+		return r.lease.Fault(r.Offset, errChanged)
+	}
+	return nil
+}
+
+func (c *Client) finish(recs []Record, ack bool) error {
+	if len(recs) == 0 {
+		return c.admit(context.Background())
+	}
+	var refused refusals
+	for i := range recs {
+		r := &recs[i]
+		err := c.vet(r)
+		switch {
+		case err != nil:
+			refused.misuse = err
+		case ack && !r.lease.Manual:
+			refused.misuse = fault.ErrAutoMarks
+		case ack || r.solo():
+			if !r.lease.Ack(r.begin(), r.end()) {
+				refused.add(r)
+			}
+		case !r.lease.Mark(r.end()):
+			refused.add(r)
+		}
+	}
+	return c.refuse(&refused)
+}
+
+// refusals gathers what a call could not mark, so that the error names each
+// lease once however many records it had.
+type refusals struct {
+	misuse error
+	first  []Record
+	counts map[*events.Lease]int
+}
+
+func (f *refusals) add(r *Record) {
+	if f.counts == nil {
+		f.counts = map[*events.Lease]int{}
+	}
+	if f.counts[r.lease]++; f.counts[r.lease] == 1 {
+		f.first = append(f.first, *r)
+	}
+}
+
+func (c *Client) refuse(f *refusals) error {
+	if len(f.first) == 0 {
+		if f.misuse != nil && c.port.Result.IsSet() {
+			return join(fault.ErrClosed, f.misuse)
+		}
+		return f.misuse
+	}
+	errs := []error{f.misuse}
+	for _, r := range f.first {
+		cause := r.lease.Err()
+		if c.port.Result.IsSet() {
+			cause = errClosedLease
+		}
+		errs = append(errs, r.lease.Fault(r.Offset, cause))
+		c.port.Notifier.RefusedMark(r.lease.TopicPartition, f.counts[r.lease])
+	}
+	return join(errs...)
+}
+
+// join is errors.Join, except that a lone error stays as it is.
+func join(errs ...error) error {
+	var only error
+	for _, err := range errs {
+		if err != nil && only != nil {
+			return errors.Join(errs...)
+		}
+		if err != nil {
+			only = err
+		}
+	}
+	return only
+}
+
+// Commit marks recs and commits all that is done.
+func (c *Client) Commit(ctx context.Context, recs []Record) error {
+	// The leases that were live before the marks go along, because one may be
+	// lost between its mark and the loop's turn.
+	var leases []*events.Lease
+	for i := range recs {
+		if r := &recs[i]; c.Owns(r) && (len(leases) == 0 || leases[len(leases)-1] != r.lease) {
+			leases = append(leases, r.lease)
+		}
+	}
+	refused := c.Mark(recs)
+	if errors.Is(refused, fault.ErrClosed) {
+		return refused
+	}
+	_, err := ask(ctx, c, func(r none) events.Event { return events.Commit{Reply: r, Leases: leases} })
+	return join(refused, err)
+}
+
+// Drain waits until all that tps have delivered so far is done.
+func (c *Client) Drain(ctx context.Context, tps []kafka.TopicPartition) error {
+	leases, err := c.Leases(ctx, tps)
+	if err != nil {
+		return err
+	}
+	targets := make([]int64, len(leases))
+	for i, lease := range leases {
+		targets[i] = lease.Taken()
+	}
+	id := currentGoroutine()
+	for i, lease := range leases {
+		if err := c.drain(ctx, id, lease, targets[i]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *Client) drain(ctx context.Context, id goroutineID, lease *events.Lease, upTo int64) error {
+	defer lease.Watch()()
+	for {
+		changed := lease.Changed()
+		progress := lease.Progress(upTo)
+		switch {
+		case progress.Unfinished == 0:
+			return nil
+		case lease.Err() != nil:
+			return lease.Fault(progress.Oldest, lease.Err())
+		case !lease.Manual && c.holds(id, lease.Feed):
+			return errDrainInBody
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// holds reports whether a goroutine has records of a feed in hand, which can
+// become done only after it has moved on.
+func (c *Client) holds(id goroutineID, feed *events.Feed) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, s := range c.subs {
+		if s.feed == feed {
+			return s.holder == id || s.caller != id && c.frameOf(id, s) != nil
+		}
+	}
+	return false
+}

@@ -1,0 +1,95 @@
+package appthread
+
+import (
+	"context"
+	"time"
+
+	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/fault"
+)
+
+// Poll makes the last batch done, and waits for the next.
+func (s *Subscription) Poll(ctx context.Context) ([]Record, error) {
+	r, err := s.enter(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer r.exit()
+	src := &s.source
+	src.complete(s.cfg.ManualMarks)
+	for {
+		if r.interrupted() {
+			switch end, err := r.settle(); {
+			case err != nil:
+				return nil, err
+			case end && s.client.closing.Load():
+				return nil, fault.ErrClosed
+			case end:
+				return nil, fault.ErrStopped
+			}
+		}
+		if src.gather(s.client.cfg.PollRecords); len(src.held.recs) == 0 {
+			r.idle()
+		} else if recs := src.lend(0); recs != nil {
+			r.holding = true
+			return recs, nil
+		}
+	}
+}
+
+// Batches is the loop behind the root package's Batches; see Records.
+func (s *Subscription) Batches(ctx context.Context, size int, linger time.Duration, yield func([]Record) bool, fail func(error) bool) {
+	r, err := s.enter(ctx)
+	if err != nil {
+		fail(err)
+		return
+	}
+	defer r.exit()
+	src := &s.source
+	src.abandonPoll(s.cfg.ManualMarks)
+	defer src.giveBack()
+	for {
+		if r.interrupted() && !r.proceed(fail) {
+			return
+		}
+		full := src.gather(size)
+		if len(src.held.recs) == 0 {
+			r.idle()
+			continue
+		}
+		if !full {
+			r.linger(size, linger)
+		}
+		if ctx.Err() != nil {
+			src.giveBack()
+			continue
+		}
+		// A batch that a revocation or a stop has cut short is still finished.
+		if recs := src.lend(events.Halted); recs != nil && !yield(recs) {
+			return
+		}
+		src.complete(s.cfg.ManualMarks)
+	}
+}
+
+// linger fills the batch until the time is up or something else needs the reader.
+func (r *reader) linger(size int, linger time.Duration) {
+	if linger == 0 {
+		return
+	}
+	deadline := time.Now().Add(linger)
+	timer := time.NewTimer(linger)
+	defer timer.Stop()
+	for time.Now().Before(deadline) && !r.feed.Exhausted() {
+		if r.feed.Attention() {
+			r.look() // a probe alone is no reason to stop
+		}
+		if r.interrupted() {
+			return
+		}
+		r.sleep(timer.C, nil)
+		if r.source.gather(size) {
+			return
+		}
+	}
+}

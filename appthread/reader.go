@@ -1,0 +1,184 @@
+package appthread
+
+import (
+	"context"
+	"time"
+
+	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/fault"
+	"github.com/kloop/kloop/internal/kafka"
+)
+
+// reader is one loop, Run or Poll call: all that it does besides records.
+type reader struct {
+	*Subscription
+	ctx   context.Context
+	done  <-chan struct{}
+	id    goroutineID
+	frame frame
+	// late is set if Close had finished before the read began.
+	late bool
+	// holding is set by a Poll that returns records.
+	holding bool
+	// free says whether no handler holds a record of the partitions. Only Run sets it.
+	free func([]kafka.TopicPartition) bool
+}
+
+// step is what a reader does next.
+type step uint8
+
+const (
+	stepRead step = iota
+	stepWait      // the subscription is ending, and more callbacks may come
+	stepEnd
+)
+
+// enter makes the caller the subscription's reader, until exit.
+func (s *Subscription) enter(ctx context.Context) (*reader, error) {
+	c := s.client
+	r := &reader{Subscription: s, ctx: ctx, done: ctx.Done(), id: currentGoroutine(), frame: frame{sub: s}, late: c.port.Result.IsSet()}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if s.reading || s.caller == r.id {
+		return nil, fault.ErrBusy
+	}
+	s.reading, s.holder = true, 0
+	s.feed.Attended.Store(true)
+	c.push(r.id, &r.frame)
+	return r, nil
+}
+
+// exit must be deferred. If the subscription is ending, the reader first runs
+// the callbacks that are due, however it was left.
+func (r *reader) exit() {
+	c := r.client
+	defer c.seeThrough(r.ctx, &r.frame)
+	defer func() {
+		c.mu.Lock()
+		r.reading = false
+		if r.holding {
+			r.holder = r.id
+		}
+		r.feed.Attended.Store(false)
+		c.pop(r.id, &r.frame)
+		c.mu.Unlock()
+		c.port.Changed.Fire()
+	}()
+	r.source.rest()
+	if r.holding || !r.feed.Attention() {
+		return
+	}
+	phase := r.feed.Peek().Phase
+	if phase != events.PhaseRunning {
+		r.source.clear()
+	}
+	for ran := phase >= events.PhaseEnding; ran; {
+		ran, _ = r.callback(true)
+	}
+}
+
+// interrupted reports whether attend has work. It is called for each record.
+func (r *reader) interrupted() bool {
+	return r.feed.Attention() || r.source.err != nil || r.done != nil && events.IsClosed(r.done)
+}
+
+// attend runs the callbacks that are due and says how to go on. An error that
+// comes with stepRead does not end the read.
+func (r *reader) attend() (step, error) {
+	r.source.report()
+	for {
+		view := r.look()
+		if err := r.ctx.Err(); err != nil && view.Phase == events.PhaseRunning {
+			return stepEnd, err
+		}
+		ran, err := r.callback(false)
+		switch {
+		case err != nil:
+			return stepRead, err
+		case ran:
+			continue
+		case view.Phase == events.PhaseEnding && r.ctx.Err() == nil:
+			return stepWait, nil
+		case r.late:
+			return stepEnd, fault.ErrClosed
+		case view.Phase >= events.PhaseEnding:
+			return stepEnd, nil
+		case view.Fatal != nil || view.Phase == events.PhaseStopped:
+			return stepEnd, view.Fatal
+		}
+		if err := r.source.takeErr(); err != nil {
+			return stepRead, err
+		}
+		return stepRead, r.feed.TakeFailure()
+	}
+}
+
+// look returns the feed's view, and answers its probe.
+func (r *reader) look() events.View {
+	view := r.feed.Look()
+	if view.Probed {
+		r.client.port.Post(events.Present{Feed: r.feed})
+	}
+	return view
+}
+
+// callback runs one callback, if one is due and none is running elsewhere.
+func (r *reader) callback(orphan bool) (ran bool, err error) {
+	for cb := r.nextCallback(r.free); cb != nil; cb = r.nextCallback(r.free) {
+		r.client.mu.Lock()
+		busy := r.caller != 0
+		claimed := !busy && r.claim(r.id, cb)
+		r.client.mu.Unlock()
+		if busy {
+			break
+		}
+		if claimed {
+			return true, r.call(r.ctx, cb, orphan)
+		}
+	}
+	return false, nil
+}
+
+// settle is attend for a reader that holds nothing, and so can wait for the end.
+func (r *reader) settle() (end bool, err error) {
+	for {
+		next, err := r.attend()
+		if next != stepWait {
+			return next == stepEnd, err
+		}
+		r.sleep(nil, nil)
+	}
+}
+
+// proceed is settle for a loop. It reports whether the loop goes on.
+func (r *reader) proceed(fail func(error) bool) bool {
+	end, err := r.settle()
+	return (err == nil || fail(err)) && !end
+}
+
+// idle waits for news, when the reader holds nothing and there is nothing to read.
+func (r *reader) idle() {
+	if !r.stopAtEnd() && !r.interrupted() {
+		r.sleep(nil, nil)
+	}
+}
+
+// stopAtEnd stops a subscription that has been read to its end.
+func (r *reader) stopAtEnd() bool {
+	if !r.feed.Exhausted() || !r.source.empty() || r.feed.Attention() {
+		return false
+	}
+	_ = r.Stop() // fails only after Close, which ends the read too
+	return true
+}
+
+// sleep waits for the feed, the context, or one of two more channels.
+func (r *reader) sleep(timer <-chan time.Time, signal <-chan struct{}) {
+	r.source.rest()
+	select {
+	case <-r.feed.Wake():
+	case <-r.done:
+	case <-timer:
+	case <-signal:
+	}
+}

@@ -1,0 +1,59 @@
+package appthread
+
+import (
+	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/batch"
+)
+
+// Record has the layout of the root package's Record.
+type Record struct {
+	batch.Record
+	Receipt
+}
+
+// Receipt ties a record to the lease that delivered it.
+type Receipt struct {
+	lease *events.Lease
+	// from is where the record's span begins; see offsets.Tracker. Run stores its
+	// complement, which makes a Mark cover the record alone.
+	from int64
+}
+
+func (r *Record) end() int64 { return r.Offset + 1 }
+
+func (r *Record) begin() int64 {
+	if r.solo() {
+		return ^r.from
+	}
+	return r.from
+}
+
+func (r *Record) solo() bool { return r.from < 0 }
+
+func (r *Record) size() int { return len(r.Key) + len(r.Value) }
+
+// Clone copies the record's bytes into one allocation.
+func (r *Record) Clone() Record {
+	size := r.size()
+	for _, h := range r.Headers {
+		size += len(h.Value)
+	}
+	room := make([]byte, 0, size)
+	own := func(b []byte) []byte {
+		if b == nil {
+			return nil
+		}
+		start := len(room)
+		room = append(room, b...)
+		return room[start:len(room):len(room)]
+	}
+	clone := *r
+	clone.Key, clone.Value = own(r.Key), own(r.Value)
+	if r.Headers != nil {
+		clone.Headers = make([]batch.Header, len(r.Headers))
+		for i, h := range r.Headers {
+			clone.Headers[i] = batch.Header{Key: h.Key, Value: own(h.Value)}
+		}
+	}
+	return clone
+}

@@ -1,0 +1,70 @@
+package appthread
+
+import (
+	"context"
+	"slices"
+
+	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/kafka"
+)
+
+// SubscriptionConfig is what the subscription options set.
+type SubscriptionConfig struct {
+	Listener                  Listener
+	ManualMarks, Reuse, ToEnd bool
+}
+
+// Subscription is the application's end of a feed.
+type Subscription struct {
+	client *Client
+	feed   *events.Feed
+	cfg    SubscriptionConfig
+
+	// source belongs to whoever is reading.
+	source source
+	// announced belongs to whoever is calling back. It outlives the loop, which
+	// cannot know how an OnAssigned ends that is still running at Close.
+	announced map[kafka.TopicPartition]bool
+
+	// Guarded by client.mu.
+	reading bool
+	holder  goroutineID // holds a polled batch
+	caller  goroutineID // is running a callback
+	orphans []error     // of callbacks whose goroutine has no result of its own
+	ended   verdict
+}
+
+// Subscribe starts a subscription, and waits for a broker to answer.
+func (c *Client) Subscribe(ctx context.Context, sel events.Selection, cfg SubscriptionConfig) (*Subscription, error) {
+	s := &Subscription{client: c, feed: events.NewFeed(c.port), cfg: cfg, announced: map[kafka.TopicPartition]bool{}}
+	s.source = newSource(s.feed, c.cfg, cfg.Reuse)
+	c.mu.Lock()
+	c.subs = append(c.subs, s)
+	c.mu.Unlock()
+
+	_, err := ask(ctx, c, func(r none) events.Event {
+		return events.Subscribe{
+			Reply: r, Selection: sel, Feed: s.feed, ManualMarks: cfg.ManualMarks, ToEnd: cfg.ToEnd,
+			HasRevoked: cfg.Listener.OnRevoked != nil, HasOnLost: cfg.Listener.OnLost != nil,
+		}
+	})
+	if err != nil {
+		// The loop may have started it just as ctx ended.
+		_, _ = s.startUnsubscribe()
+		c.mu.Lock()
+		c.forget(s)
+		c.mu.Unlock()
+		return nil, err
+	}
+	return s, nil
+}
+
+func (c *Client) forget(s *Subscription) {
+	c.subs = slices.DeleteFunc(slices.Clone(c.subs), func(other *Subscription) bool { return other == s })
+}
+
+// Stop ends the stream.
+func (s *Subscription) Stop() error {
+	_, err := tell(s.client, func(r none) events.Event { return events.Stop{Reply: r, Feed: s.feed} })
+	return err
+}

@@ -1,0 +1,106 @@
+package appthread
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/IBM/sarama"
+
+	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/kafka"
+)
+
+// TxnProducer mirrors the root package's type of that name.
+type TxnProducer interface {
+	BeginTxn() error
+	CommitTxn() error
+	AbortTxn() error
+	AddOffsetsToTxnWithGroupMetadata(map[string][]*sarama.PartitionOffsetMetadata, *sarama.ConsumerGroupMetadata) error
+}
+
+// Transact commits what produce writes together with the offsets after recs.
+func (c *Client) Transact(ctx context.Context, producer TxnProducer, recs []Record, produce func(context.Context) error) (err error) {
+	spans, err := c.spans(recs)
+	if err != nil {
+		return err
+	}
+	if _, err := tell(c, func(r none) events.Event { return events.BeginTxn{Reply: r, Spans: spans} }); err != nil {
+		return err
+	}
+	outcome := events.TxnAborted
+	defer func() {
+		// This fails only after Close, when there is nothing left to rewind.
+		_, _ = tell(c, func(r none) events.Event { return events.EndTxn{Reply: r, Spans: spans, Outcome: outcome} })
+	}()
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	if err := producer.BeginTxn(); err != nil {
+		return fmt.Errorf("kloop: begin the transaction: %w", err)
+	}
+	defer func() {
+		if outcome == events.TxnCommitted {
+			return
+		}
+		if abortErr := producer.AbortTxn(); abortErr != nil {
+			err = join(err, fmt.Errorf("kloop: abort the transaction: %w", abortErr))
+		}
+	}()
+	if err := produce(ctx); err != nil {
+		return err
+	}
+	if err := c.addOffsets(ctx, producer, spans); err != nil {
+		return err
+	}
+	outcome = events.TxnInDoubt
+	if err := producer.CommitTxn(); err != nil {
+		return fmt.Errorf("kloop: commit the transaction: %w", err)
+	}
+	outcome = events.TxnCommitted
+	return nil
+}
+
+func (c *Client) spans(recs []Record) ([]events.TxnSpan, error) {
+	var spans []events.TxnSpan
+	index := map[*events.Lease]int{}
+	for i := range recs {
+		r := &recs[i]
+		if err := c.vet(r); err != nil {
+			return nil, err
+		}
+		at, known := index[r.lease]
+		if !known {
+			at, index[r.lease] = len(spans), len(spans)
+			spans = append(spans, events.TxnSpan{Lease: r.lease, First: r.Offset})
+		}
+		span := &spans[at]
+		span.First = min(span.First, r.Offset)
+		if r.end() > span.End.Offset {
+			span.End = kafka.Checkpoint{Offset: r.end(), Epoch: r.LeaderEpoch}
+		}
+	}
+	return spans, nil
+}
+
+// addOffsets takes the group metadata as late as it can, and only while the
+// leases stand: a member that has lost them and joined again must not pass.
+func (c *Client) addOffsets(ctx context.Context, producer TxnProducer, spans []events.TxnSpan) error {
+	if len(spans) == 0 {
+		return nil
+	}
+	leases := make([]*events.Lease, len(spans))
+	offsets := map[string][]*sarama.PartitionOffsetMetadata{}
+	for i, span := range spans {
+		leases[i] = span.Lease
+		offsets[span.Lease.Topic] = append(offsets[span.Lease.Topic],
+			&sarama.PartitionOffsetMetadata{Partition: span.Lease.Partition, Offset: span.End.Offset, LeaderEpoch: span.End.Epoch})
+	}
+	group, err := c.groupMetadata(ctx, leases)
+	if err != nil {
+		return err
+	}
+	if err := producer.AddOffsetsToTxnWithGroupMetadata(offsets, group); err != nil {
+		return fmt.Errorf("kloop: add the offsets to the transaction: %w", err)
+	}
+	return nil
+}

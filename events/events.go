@@ -1,0 +1,242 @@
+// Package events holds the messages between the application's goroutines and
+// the background loop, and the queues and mailboxes that carry them. It decides
+// nothing.
+//
+// It is not API: it may change in any release.
+package events
+
+import (
+	"regexp"
+	"time"
+
+	"github.com/IBM/sarama"
+
+	"github.com/kloop/kloop/internal/kafka"
+)
+
+// Event is a message to the loop.
+type Event interface{ event() }
+
+// Message makes the type that embeds it an Event.
+type Message struct{}
+
+func (Message) event() {}
+
+// Result is the answer to an event.
+type Result[T any] struct {
+	Value T
+	Err   error
+}
+
+// Reply makes the type that embeds it an Event with an answer. The loop never
+// waits for the caller to take it.
+type Reply[T any] struct {
+	Message
+	C chan Result[T]
+	// Gone is closed when the caller no longer waits.
+	Gone <-chan struct{}
+}
+
+// NewReply returns a Reply with room for its one answer.
+func NewReply[T any](gone <-chan struct{}) Reply[T] {
+	return Reply[T]{C: make(chan Result[T], 1), Gone: gone}
+}
+
+// Send answers. Only the first answer counts.
+func (r Reply[T]) Send(value T, err error) {
+	select {
+	case r.C <- Result[T]{value, err}:
+	default:
+	}
+}
+
+// Fail answers with an error, or with the zero value if err is nil.
+func (r Reply[T]) Fail(err error) {
+	var zero T
+	r.Send(zero, err)
+}
+
+// Abandoned reports whether the caller has left.
+func (r Reply[T]) Abandoned() bool { return IsClosed(r.Gone) }
+
+// IsClosed reports whether ch is closed, without waiting.
+func IsClosed(ch <-chan struct{}) bool {
+	select {
+	case <-ch:
+		return true
+	default:
+		return false
+	}
+}
+
+// None is the value of an answer that is only an error.
+type None = struct{}
+
+// Selection is what a subscription reads: Topics, a Pattern, or From.
+type Selection struct {
+	Topics  []string // sorted; for From, the topics in it
+	Pattern string
+	Match   *regexp.Regexp // Pattern, anchored
+	From    map[kafka.TopicPartition]kafka.Position
+}
+
+// Subscribe starts a subscription. It is answered once a broker has answered.
+type Subscribe struct {
+	Reply[None]
+	Selection
+	Feed                  *Feed
+	ManualMarks, ToEnd    bool
+	HasRevoked, HasOnLost bool // whether the listener has these callbacks
+}
+
+// Stop ends a subscription's stream.
+type Stop struct {
+	Reply[None]
+	Feed *Feed
+}
+
+// Unsubscribe starts a subscription's end. It is answered at once with the time
+// until which readers are waited for; Feed.Result gives the outcome.
+type Unsubscribe struct {
+	Reply[time.Time]
+	Feed *Feed
+}
+
+// LeaveMode says what Close tells the group.
+type LeaveMode uint8
+
+// The leave modes.
+const (
+	LeaveDefault LeaveMode = iota
+	LeaveAlways
+	LeaveNever
+)
+
+// LeaveOnClose starts the close sequence, or shortens it. It is answered as
+// Unsubscribe is; Port.Result gives the outcome.
+type LeaveOnClose struct {
+	Reply[time.Time]
+	Leave    LeaveMode
+	Deadline time.Time // zero for none
+}
+
+// Hurry says that the context of a Close has ended.
+type Hurry struct{ Message }
+
+// Commit commits all that is done. It fails if one of Leases has been taken away.
+type Commit struct {
+	Reply[None]
+	Leases []*Lease
+}
+
+// CommitOffsets replaces what is done, and commits it.
+type CommitOffsets struct {
+	Reply[None]
+	Offsets map[kafka.TopicPartition]kafka.Checkpoint
+}
+
+// Committed looks up committed offsets; with no Partitions, those that are owned.
+type Committed struct {
+	Reply[map[kafka.TopicPartition]kafka.Checkpoint]
+	Partitions []kafka.TopicPartition
+}
+
+// Seek moves a partition.
+type Seek struct {
+	Reply[None]
+	Partition kafka.TopicPartition
+	To        kafka.Position
+}
+
+// Pause pauses or resumes partitions.
+type Pause struct {
+	Reply[None]
+	Partitions []kafka.TopicPartition
+	Paused     bool
+}
+
+// Leases asks for the leases of owned partitions; with no Partitions, of all.
+type Leases struct {
+	Reply[[]*Lease]
+	Partitions []kafka.TopicPartition
+}
+
+// Partitions asks a broker for a topic's partitions.
+type Partitions struct {
+	Reply[[]kafka.TopicPartition]
+	Topic string
+}
+
+// Offsets asks the leaders for the offsets at a timestamp.
+type Offsets struct {
+	Reply[map[kafka.TopicPartition]int64]
+	Partitions []kafka.TopicPartition
+	Timestamp  int64
+}
+
+// GetStatus asks for a snapshot.
+type GetStatus struct{ Reply[Status] }
+
+// GroupMetadata asks for the member's standing. It fails if one of Leases has
+// been taken away.
+type GroupMetadata struct {
+	Reply[*sarama.ConsumerGroupMetadata]
+	Leases []*Lease
+}
+
+// TxnSpan is the part of a partition that a transaction covers.
+type TxnSpan struct {
+	Lease *Lease
+	First int64
+	End   kafka.Checkpoint
+}
+
+// BeginTxn holds back the release of the spans' partitions until EndTxn. If it
+// fails, the spans are rewound and no EndTxn follows.
+type BeginTxn struct {
+	Reply[None]
+	Spans []TxnSpan
+}
+
+// TxnOutcome is how a transaction ended.
+type TxnOutcome uint8
+
+// The outcomes.
+const (
+	TxnAborted TxnOutcome = iota
+	TxnInDoubt            // the commit was tried and failed, so it may have happened
+	TxnCommitted
+)
+
+// EndTxn makes the spans committed, or rewinds them.
+type EndTxn struct {
+	Reply[None]
+	Spans   []TxnSpan
+	Outcome TxnOutcome
+}
+
+// CallbackDone says that a callback has ended, in whatever way.
+type CallbackDone struct {
+	Message
+	Callback *Callback
+	Err      error
+}
+
+// Present is a reader's answer to Feed.Probe.
+type Present struct {
+	Message
+	Feed *Feed
+}
+
+// Unreadable says that a reader could not decode a chunk.
+type Unreadable struct {
+	Message
+	Lease *Lease
+	Err   error
+}
+
+// Unclogged says that Run has room for a lease's records again.
+type Unclogged struct {
+	Message
+	Lease *Lease
+}

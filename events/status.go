@@ -1,0 +1,32 @@
+package events
+
+import (
+	"time"
+
+	"github.com/kloop/kloop/internal/kafka"
+)
+
+// Status is the loop's snapshot. The root package documents the fields.
+type Status struct {
+	Reason          string // empty when ready
+	State           string
+	Classic, Leader bool
+	Assignor        string
+	MemberID        string
+	Epoch           int32
+	Coordinator     string
+	LastHeartbeat   time.Time
+	LastError       error
+	MissingTopics   []string
+	BufferedBytes   int
+	Partitions      []PartitionStatus
+}
+
+// PartitionStatus is the snapshot of one partition.
+type PartitionStatus struct {
+	kafka.TopicPartition
+	Position, Done, Committed, End, Lag, InFlight, Oldest int64
+
+	Gate string
+	Err  error
+}

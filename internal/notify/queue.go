@@ -1,0 +1,77 @@
+package notify
+
+import (
+	"sync"
+	"time"
+)
+
+// maxWaiting bounds the calls behind a slow logger or hook.
+const maxWaiting = 4096
+
+// queue runs calls in order, on a goroutine that exists only while there are some.
+type queue struct {
+	onDrop func(n int) // run in turn, after calls were dropped
+
+	mu      sync.Mutex
+	calls   []func()
+	dropped int
+	idle    chan struct{} // non-nil while the goroutine runs
+	closed  bool
+}
+
+func (q *queue) add(call func()) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	switch {
+	case q.closed:
+	case len(q.calls) >= maxWaiting:
+		q.dropped++
+	default:
+		q.calls = append(q.calls, call)
+		if q.idle == nil {
+			q.idle = make(chan struct{})
+			go q.run()
+		}
+	}
+}
+
+func (q *queue) run() {
+	for call := q.next(); call != nil; call = q.next() {
+		call()
+	}
+}
+
+func (q *queue) next() func() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if len(q.calls) > 0 {
+		call := q.calls[0]
+		q.calls[0], q.calls = nil, q.calls[1:]
+		return call
+	}
+	if n := q.dropped; n > 0 {
+		q.dropped = 0
+		return func() { q.onDrop(n) }
+	}
+	close(q.idle)
+	q.idle = nil
+	return nil
+}
+
+// close waits for the queued calls until giveUp fires, and drops all others.
+func (q *queue) close(giveUp <-chan time.Time) {
+	q.mu.Lock()
+	q.closed = true
+	idle := q.idle
+	q.mu.Unlock()
+	if idle == nil {
+		return
+	}
+	select {
+	case <-idle:
+	case <-giveUp:
+		q.mu.Lock()
+		q.calls, q.dropped = nil, 0
+		q.mu.Unlock()
+	}
+}
