@@ -1,0 +1,144 @@
+package history
+
+import "slices"
+
+// call is a Call event, and what has become of it.
+type call struct {
+	Event
+	// returned is the time of its Return, or 0.
+	returned int64
+	// closes is set if Close was called within it, so that it sees the close through.
+	closes bool
+	// spent is set once it has excused a commit that went back.
+	spent bool
+}
+
+func (c *Checker) call(e *Event) {
+	m := c.member(e.Member)
+	k := &call{Event: *e}
+	if e.Op.isCallback() {
+		c.checkPlace(m, k)
+	}
+	m.calls[e.G] = append(m.calls[e.G], k)
+	switch e.Op {
+	case OnAssigned:
+		for _, name := range e.Partitions {
+			c.beginTenure(m, name, e)
+		}
+	case OnRevoked, OnLost:
+		for _, name := range e.Partitions {
+			c.beginEnding(m, name, e)
+		}
+	case OnGap:
+		c.gap(m, k)
+	case Seek, CommitOffsets:
+		c.move(m, k)
+	case Resume:
+		for _, name := range e.Partitions {
+			s := m.seat(name)
+			s.resuming++
+			if s.tenure != nil {
+				s.tenure.paused = 0
+			}
+		}
+	case Close:
+		if m.closing == 0 {
+			m.closing = e.At
+		}
+		// A handler's Close is seen through by its Run, on another goroutine.
+		for g, stack := range m.calls {
+			for _, open := range stack {
+				open.closes = open.closes || g == e.G || open.Op == Read && open.Sub == e.Sub
+			}
+		}
+	default:
+	}
+}
+
+func (c *Checker) checkPlace(m *member, k *call) {
+	sub := m.sub(k.Sub)
+	if sub.callback != nil {
+		c.fail(CallbackPlace, &k.Event, "%s is still running", sub.callback.Op)
+	}
+	sub.callback = k
+	if stack := m.calls[k.G]; len(stack) == 0 {
+		c.fail(CallbackPlace, &k.Event, "its goroutine is in no call")
+	} else if in := stack[len(stack)-1]; !in.serves(k.Sub) {
+		c.fail(CallbackPlace, &k.Event, "its goroutine is in %s of %q", in.Op, in.Sub)
+	}
+	names := k.Partitions
+	if k.Op == OnGap {
+		names = []Partition{k.Partition}
+	}
+	for _, name := range names {
+		if s := m.seat(name); s.held > 0 && s.tenure != nil && s.tenure.sub == k.Sub {
+			c.fail(CallbackPlace, &k.Event, "a record of %v is held", name)
+		}
+	}
+}
+
+// serves reports whether a subscription's callbacks may run within the call.
+func (k *call) serves(sub string) bool {
+	return k.closes || k.Sub == sub && (k.Op == Read || k.Op == Poll || k.Op == Unsubscribe)
+}
+
+func (c *Checker) finishCall(e *Event) {
+	m := c.member(e.Member)
+	stack := m.calls[e.G]
+	if len(stack) == 0 {
+		c.fail(WellFormed, e, "no call is open on the goroutine")
+		return
+	}
+	k := stack[len(stack)-1]
+	k.returned = e.At
+	if m.calls[e.G] = stack[:len(stack)-1]; len(stack) == 1 {
+		delete(m.calls, e.G)
+	}
+	if k.Op.isCallback() {
+		m.sub(k.Sub).callback = nil
+	}
+	for _, name := range k.Partitions {
+		c.finishFor(m.seat(name), name, k, e)
+	}
+	switch k.Op {
+	case Stop:
+		if sub := m.sub(k.Sub); e.Err == "" && sub.stopped == 0 {
+			sub.stopped = e.At
+		}
+	case Read:
+		for _, s := range m.seats {
+			if t := s.tenure; e.Err != "" && t != nil && t.sub == k.Sub {
+				t.ragged = true
+			}
+		}
+	case Seek, CommitOffsets:
+		s := m.seat(k.Partition)
+		if e.Refused {
+			s.moves = slices.DeleteFunc(s.moves, func(move *call) bool { return move == k })
+		} else if k.Op == Seek && e.Err == "" {
+			s.deadBefore = append(s.deadBefore, span{k.At, e.At})
+		}
+	default:
+	}
+}
+
+// finishFor applies a call's end to one of the partitions that it names.
+func (c *Checker) finishFor(s *seat, name Partition, k *call, e *Event) {
+	if k.Op == Resume {
+		s.resuming, s.resumed = s.resuming-1, e.At
+	}
+	t := s.tenure
+	switch {
+	case t == nil:
+	case k.Op == OnAssigned && e.Err == "":
+		t.announced = true
+	case k.Op == OnAssigned:
+		c.abandonTenure(name, s)
+	case k.Op == OnRevoked:
+		c.endTenure(name, s, e.At, e.Overdue)
+	case k.Op == OnLost:
+		c.endTenure(name, s, e.At, true)
+	case k.Op == Pause && e.Err == "" && k.At > t.began && s.resuming == 0 && s.resumed < k.At:
+		t.paused = e.At
+	}
+}

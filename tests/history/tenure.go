@@ -1,0 +1,171 @@
+package history
+
+import "slices"
+
+// tenure is one member's hold on a partition, from the start of OnAssigned to
+// the end of OnRevoked or OnLost.
+type tenure struct {
+	member *member
+	sub    string
+	// The times are 0 until they come. ending is the start of the last callback.
+	began, paused, ending, ended int64
+	endedOn                      int64 // the goroutine of the last callback
+	announced                    bool
+	// forced says that it was lost, or released at its deadline.
+	forced bool
+	// rewound says that what is done may have gone back.
+	rewound bool
+	// ragged says that a record was left unfinished, so that there may be holes.
+	ragged bool
+	// deleted says that the topic was deleted meanwhile.
+	deleted bool
+	// floor is the offset below which it must not read, unless it is moved.
+	floor int64
+	lease *lease
+	// gaps are the ranges that OnGap has reported.
+	gaps spans
+}
+
+// overlap is two tenures of one partition at once. How they end decides whether
+// the rules allow it.
+type overlap struct {
+	event      Event
+	partition  Partition
+	older, new *tenure
+}
+
+func (c *Checker) beginTenure(m *member, name Partition, e *Event) {
+	p, s := c.partition(name), m.seat(name)
+	if s.tenure != nil {
+		// Another subscription may start on a partition whose last reader has yet to
+		// come back for its OnLost.
+		if s.tenure.sub == e.Sub {
+			c.fail(Alternation, e, "%v is already assigned", name)
+		}
+		c.endTenure(name, s, e.At, true)
+	}
+	if old := s.previous; old != nil {
+		s.deadBefore = append(s.deadBefore, span{old.ended, e.At})
+		if !old.forced {
+			s.moves = slices.DeleteFunc(s.moves, func(k *call) bool { return k.returned != 0 && k.returned < old.ending })
+		}
+	}
+	if !m.wired {
+		s.sent = -1
+	}
+	t := &tenure{member: m, sub: e.Sub, began: e.At, rewound: len(s.moves) > 0}
+	for _, other := range p.holders {
+		if !m.impairedSince(e.At) && !other.member.impairedSince(e.At) {
+			c.overlaps = append(c.overlaps, overlap{*e, name, other, t})
+		}
+	}
+	c.raiseFloor(p)
+	if !m.impairedSince(e.At) {
+		t.floor = p.floor
+	}
+	s.tenure, p.last, p.holders = t, t, append(p.holders, t)
+}
+
+// raiseFloor works out, at a change of owner, what must not be read again.
+func (c *Checker) raiseFloor(p *partition) {
+	switch old := p.last; {
+	case old == nil:
+	case old.rewound:
+		p.floor = 0
+	case old.ended != 0 && !old.forced && old.lease != nil && !c.cfg.ManualCommits && !old.member.impairedSince(old.ending):
+		p.floor = max(p.floor, old.lease.committable(p, old.ragged))
+	}
+	if p.trusted && len(p.holders) == 0 {
+		p.floor = max(p.floor, p.stored)
+	}
+}
+
+func (c *Checker) beginEnding(m *member, name Partition, e *Event) {
+	s := m.seat(name)
+	t := s.tenure
+	if t == nil || !t.announced || t.sub != e.Sub {
+		c.fail(Alternation, e, "%v is not assigned", name)
+		return
+	}
+	t.ending, t.endedOn = e.At, e.G
+	if e.Op == OnLost {
+		s.deadBefore = append(s.deadBefore, span{e.At, e.At})
+		if !m.impairedSince(t.began) && !t.deleted {
+			c.fail(LossHasCause, e, "nothing was wrong with the owner of %v", name)
+		}
+	}
+}
+
+func (c *Checker) endTenure(name Partition, s *seat, at int64, forced bool) {
+	t := s.tenure
+	t.ended, t.forced = at, forced
+	s.previous = t
+	c.abandonTenure(name, s)
+}
+
+// abandonTenure forgets the open tenure, as after an OnAssigned that failed.
+func (c *Checker) abandonTenure(name Partition, s *seat) {
+	p := c.partition(name)
+	p.holders = slices.DeleteFunc(p.holders, func(t *tenure) bool { return t == s.tenure })
+	s.tenure = nil
+}
+
+func (c *Checker) judgeOverlaps() {
+	for _, o := range c.overlaps {
+		excused := func(t *tenure) bool {
+			// An OnAssigned that fails gets no OnLost to show that it was overtaken.
+			return t.forced || t.deleted || !t.announced && t.member.impairedSince(t.began)
+		}
+		if !excused(o.older) && !excused(o.new) {
+			c.fail(OneOwner, &o.event, "%s still holds %v, and did not lose it", o.older.member.name, o.partition)
+		}
+	}
+}
+
+// move notes a Seek, a CommitOffsets or a backward gap.
+func (c *Checker) move(m *member, k *call) {
+	p, s := c.partition(k.Partition), m.seat(k.Partition)
+	s.moves = append(s.moves, k)
+	if k.Op == CommitOffsets {
+		p.excuse(span{0, k.Offset})
+	}
+	for _, t := range []*tenure{s.tenure, p.last} {
+		if t != nil {
+			t.rewound = true
+		}
+	}
+	if t := s.tenure; t != nil && k.Op == CommitOffsets {
+		t.gaps.add(span{0, k.Offset})
+	}
+	p.floor = 0
+}
+
+func (c *Checker) gap(m *member, k *call) {
+	p, s := c.partition(k.Partition), m.seat(k.Partition)
+	t := s.tenure
+	if t == nil {
+		c.fail(Alternation, &k.Event, "%v is not assigned", k.Partition)
+		return
+	}
+	if s.sought() {
+		p.excuse(span{0, min(k.Offset, k.End)}) // where the Seek had put the position
+	}
+	p.excuse(span{k.Offset, k.End})
+	t.gaps.add(span{k.Offset, k.End})
+	if k.End <= k.Offset {
+		c.move(m, k)
+		if t.lease != nil && t.lease.id == 0 {
+			t.lease = nil
+		}
+	}
+}
+
+// sought reports whether a Seek may have moved the position.
+func (s *seat) sought() bool {
+	return slices.ContainsFunc(s.moves, func(k *call) bool { return k.Op == Seek })
+}
+
+// moved reports whether a Seek or a backward gap may have moved the position.
+func (s *seat) moved() bool {
+	return slices.ContainsFunc(s.moves, func(k *call) bool { return k.Op != CommitOffsets })
+}
