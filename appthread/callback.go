@@ -54,23 +54,22 @@ func (s *Subscription) claim(id goroutineID, cb *events.Callback) bool {
 func (s *Subscription) call(ctx context.Context, cb *events.Callback, orphan bool) (err error) {
 	c := s.client
 	err = errUnwound
+	end := &ending{port: c.port, done: events.CallbackDone{Callback: cb}, open: 1}
 	defer func() {
 		c.mu.Lock()
 		if s.caller = 0; orphan && err != nil {
 			s.orphans = append(s.orphans, err)
 		}
 		c.mu.Unlock()
-		c.port.Post(events.CallbackDone{Callback: cb, Err: err})
+		end.leave(err)
 		c.port.Changed.Fire()
 		s.feed.Poke()
 	}()
 	ctx = callbackContext{cb.Ctx, context.WithoutCancel(ctx)}
 	if !cb.Deadline.IsZero() {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, cb.Deadline)
-		defer cancel()
+		ctx, end.cancel = context.WithDeadline(ctx, cb.Deadline)
 	}
-	return s.invoke(ctx, cb)
+	return s.invoke(context.WithValue(ctx, endingKey{}, end), cb)
 }
 
 // invoke keeps each partition's callbacks alternating.

@@ -1,0 +1,55 @@
+package appthread
+
+import (
+	"context"
+	"sync"
+
+	"github.com/kloop/kloop/events"
+)
+
+type endingKey struct{}
+
+// ending tells the loop that a callback is over, once it has returned and every
+// delay that it asked for has been released.
+type ending struct {
+	port   *events.Port
+	cancel context.CancelFunc // of the callback's deadline, if it has one
+
+	mu   sync.Mutex
+	done events.CallbackDone
+	open int
+}
+
+// DelayRelease keeps the OnRevoked that ctx belongs to open until release.
+func DelayRelease(ctx context.Context) (release func()) {
+	e, ok := ctx.Value(endingKey{}).(*ending)
+	if !ok || !e.extend() {
+		return func() {}
+	}
+	return sync.OnceFunc(func() { e.leave(nil) })
+}
+
+func (e *ending) extend() bool {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.open == 0 || e.done.Callback.Kind != events.OnRevoked {
+		return false
+	}
+	e.open++
+	return true
+}
+
+func (e *ending) leave(err error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if err != nil {
+		e.done.Err = err
+	}
+	if e.open--; e.open > 0 {
+		return
+	}
+	if e.cancel != nil {
+		e.cancel()
+	}
+	e.port.Post(e.done)
+}
