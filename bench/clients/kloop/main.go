@@ -1,0 +1,69 @@
+// Command kloop is the benchmark's kloop client. Its variants are "reuse" and "run".
+package main
+
+import (
+	"cmp"
+	"context"
+
+	"github.com/kloop/kloop"
+	"github.com/kloop/kloop/bench/internal/job"
+)
+
+func main() { job.Main(read) }
+
+func read(ctx context.Context, spec job.Spec, m *job.Meter) error {
+	opts := []kloop.Option{
+		kloop.WithGroup(spec.Group), kloop.WithAutoCommit(job.CommitInterval),
+		kloop.WithFetchBytes(job.PartitionBytes, job.FetchBytes), kloop.WithFetchWait(job.FetchWait, 1),
+	}
+	switch spec.Protocol {
+	case job.KIP848:
+		opts = append(opts, kloop.WithProtocol(kloop.ProtocolConsumer))
+	case job.Cooperative:
+		opts = append(opts, kloop.WithProtocol(kloop.ProtocolClassic), kloop.WithHeartbeatInterval(spec.Heartbeat))
+	}
+	tls, err := spec.TLS()
+	if err != nil {
+		return err
+	}
+	if tls != nil {
+		opts = append(opts, kloop.WithTLS(tls))
+	}
+	c, err := kloop.NewConsumer([]string{spec.Broker}, opts...)
+	if err != nil {
+		return err
+	}
+	return cmp.Or(job.Unless(ctx, consume(ctx, c, spec, m)), c.Close())
+}
+
+func consume(ctx context.Context, c *kloop.Consumer, spec job.Spec, m *job.Meter) error {
+	var opts []kloop.SubscribeOption
+	if spec.Variant == "reuse" {
+		opts = append(opts, kloop.WithBufferReuse())
+	}
+	sub, err := c.Subscribe(ctx, []string{spec.Topic}, opts...)
+	if err != nil {
+		return err
+	}
+	if spec.Variant == "run" {
+		return sub.Run(ctx, func(_ context.Context, rec kloop.Record) error {
+			var headers uint64
+			for _, h := range rec.Headers {
+				headers += job.Header(h.Key, h.Value)
+			}
+			m.Record(rec.Partition, rec.Offset, rec.Key, rec.Value, headers)
+			return nil
+		}, kloop.WithWorkers(8))
+	}
+	for rec, err := range sub.Records(ctx) {
+		if err != nil {
+			return err
+		}
+		var headers uint64
+		for _, h := range rec.Headers {
+			headers += job.Header(h.Key, h.Value)
+		}
+		m.Record(rec.Partition, rec.Offset, rec.Key, rec.Value, headers)
+	}
+	return nil
+}

@@ -1,0 +1,67 @@
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+)
+
+const (
+	page      = "../docs/performance.md"
+	pageChart = "../docs/performance.svg"
+	pageData  = "results.json"
+)
+
+// numberList matches the space that indenting puts around the numbers in a list.
+var numberList = regexp.MustCompile(`\n\s+([-0-9])|([0-9])\n\s+(\])`)
+
+func (r *results) report() string {
+	return r.setting() + r.tables() + "### Targets\n\n" + r.targets()
+}
+
+func (r *results) save(dir string) error {
+	data, err := json.MarshalIndent(r, "", " ")
+	if err != nil {
+		return err
+	}
+	return errors.Join(
+		writeFile(filepath.Join(dir, "results.json"), numberList.ReplaceAllString(string(data), "$1$2$3")+"\n"),
+		writeFile(filepath.Join(dir, "results.md"), r.report()),
+		writeFile(filepath.Join(dir, "chart.svg"), r.chart()))
+}
+
+// publish puts saved results into the documentation.
+func publish(file string) error {
+	data, err := os.ReadFile(file)
+	if err != nil {
+		return err
+	}
+	var r results
+	if err := json.Unmarshal(data, &r); err != nil {
+		return fmt.Errorf("%s: %w", file, err)
+	}
+	if len(r.Brokers) == 0 {
+		return fmt.Errorf("%s holds no results", file)
+	}
+	old, err := os.ReadFile(page)
+	if err != nil {
+		return err
+	}
+	doc := string(old)
+	for name, content := range map[string]string{"setting": r.setting(), "targets": r.targets(), "tables": r.tables()} {
+		begin, end := "<!-- "+name+" -->\n", "<!-- end of "+name+" -->"
+		head, rest, _ := strings.Cut(doc, begin)
+		_, tail, ok := strings.Cut(rest, end)
+		if !ok {
+			return fmt.Errorf("%s has no section from %q to %q", page, begin, end)
+		}
+		doc = head + begin + "\n" + content + end + tail
+	}
+	return errors.Join(writeFile(page, doc), writeFile(pageChart, r.chart()), writeFile(pageData, string(data)))
+}
+
+func writeFile(name, content string) error { return os.WriteFile(name, []byte(content), 0o644) }

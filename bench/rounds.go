@@ -1,0 +1,121 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/kloop/kloop/bench/internal/job"
+)
+
+// probeInterval is the time between the records whose delay is measured.
+const probeInterval = 2 * time.Millisecond
+
+// measure runs every client on one workload.
+func (b *bench) measure(ctx context.Context, on broker, w workload, out *figures) error {
+	t, err := newTopic(ctx, on, w)
+	if err != nil {
+		return err
+	}
+	defer t.close()
+	if err := t.fill(ctx, max(int(float64(w.records)*b.plan.scale)/w.partitions, 1)); err != nil {
+		return err
+	}
+	// These reads are not timed. They warm the broker, and check every byte.
+	for _, c := range b.among(floor, kloop, kloopReuse, kloopRun) {
+		spec := t.job(job.Backlog)
+		spec.Deep = true
+		if _, err := b.read(ctx, c, t, spec, nil); err != nil {
+			return err
+		}
+	}
+	for range b.plan.rounds {
+		for _, c := range shuffled(b.clients) {
+			if err := b.backlog(ctx, c, t, out); err != nil {
+				return err
+			}
+		}
+	}
+	t.stamp = true
+	for range b.plan.delayRounds {
+		for _, c := range shuffled(b.clients) {
+			if c == floor {
+				continue
+			}
+			if err := b.delay(ctx, c, t, out); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func shuffled(all []client) []client {
+	all = slices.Clone(all)
+	rand.Shuffle(len(all), func(i, j int) { all[i], all[j] = all[j], all[i] })
+	return all
+}
+
+func (b *bench) backlog(ctx context.Context, c client, t *topic, out *figures) error {
+	spec := t.job(job.Backlog)
+	spec.Duration = b.plan.readFor
+	if b.profile {
+		spec.Profile = filepath.Join(b.out, fmt.Sprintf("%s-%s.prof", t.name, c.name))
+	}
+	res, err := b.read(ctx, c, t, spec, nil)
+	if err != nil {
+		return err
+	}
+	records := float64(res.Passes[0].Records) * float64(len(res.Passes))
+	out.add(t.name, c.name, cpuNanos, float64(res.CPU)/records)
+	out.add(t.name, c.name, perSecond, records/res.Wall.Seconds())
+	out.add(t.name, c.name, allocs, float64(res.Allocs)/records)
+	out.add(t.name, c.name, peakMiB, float64(res.PeakRSS)/mib)
+	out.add(t.name, c.name, goroutines, float64(res.Goroutines))
+	return nil
+}
+
+// delay writes single records, to one partition after another, while a client
+// that has caught up waits for them.
+func (b *bench) delay(ctx context.Context, c client, t *topic, out *figures) error {
+	if err := t.empty(ctx); err != nil {
+		return err
+	}
+	if err := t.fill(ctx, 1); err != nil {
+		return err
+	}
+	spec := t.job(job.Delay)
+	spec.Deep = true
+	for i := range b.plan.probes {
+		spec.Counts[i%t.partitions]++
+	}
+	res, err := b.read(ctx, c, t, spec, func() error {
+		tick := time.NewTicker(probeInterval)
+		defer tick.Stop()
+		for i := range b.plan.probes {
+			<-tick.C
+			p := i % t.partitions
+			batch, err := t.batch(p, 1)
+			if err == nil {
+				err = t.write(ctx, map[int32][]byte{int32(p): batch})
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	var delays series
+	for _, d := range res.Times {
+		delays = append(delays, millis(d))
+	}
+	out.add(t.name, c.name, delayP50, delays.median())
+	out.add(t.name, c.name, delayP99, delays.quantile(0.99))
+	return nil
+}
