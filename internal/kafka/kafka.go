@@ -48,6 +48,7 @@ const (
 	AtOffset PositionKind = iota + 1
 	AtTimestamp
 	AtCommitted
+	AtOffsetOrCommitted // whichever is further
 )
 
 // The timestamps by which ListOffsets names the ends of a log.

@@ -40,7 +40,7 @@ type Outcome struct {
 	Rediscover bool     // the coordinator has moved or does not answer
 	Stale      bool     // the stamp was refused; commits wait for Confirm
 	Unknown    []string // topics that the broker does not know
-	Refused    []*Entry // failed for good
+	Refused    []*Entry // failed for good, with no caller waiting to hear it
 	Err        error    // the first failure of any kind
 }
 
@@ -113,8 +113,13 @@ func (q *Queue) Handle(now time.Time, c *Commit, reply wire.Reply) Outcome {
 			e.retry.Fail(now)
 			continue
 		}
+		if len(e.waits) == 0 {
+			out.Refused = append(out.Refused, e)
+		}
+		if errors.Is(err, sarama.ErrOffsetMetadataTooLarge) && e.Done == it.point {
+			e.Done.Metadata = "" // or every later commit would fail too
+		}
 		e.settle(it.ask, err)
-		out.Refused = append(out.Refused, e)
 	}
 	q.stale = q.stale || out.Stale
 	return out

@@ -178,9 +178,6 @@ func (e *Entry) Delay(cause error) error {
 	return ErrNoAnswer
 }
 
-// Idle reports whether nothing is waiting to be committed.
-func (q *Queue) Idle() bool { return !slices.ContainsFunc(q.entries, (*Entry).Pending) }
-
 // Wake adds the times of retries and deadlines.
 func (q *Queue) Wake(alarm *backoff.Alarm) {
 	for _, e := range q.entries {

@@ -1,0 +1,61 @@
+package kloop
+
+import (
+	"time"
+
+	"github.com/kloop/kloop/internal/kafka"
+	"github.com/kloop/kloop/internal/notify"
+)
+
+// Hooks observe a consumer, for metrics. A nil field costs nothing.
+//
+// They run one at a time, shortly after the fact, on a goroutine of their
+// own. So a slow hook stalls no reader and no heartbeat; when
+// more than 4,096 calls are waiting, later ones are dropped with a warning.
+// For gauges such as lag and buffer use, call [Consumer.Status].
+type Hooks struct {
+	// OnRecords counts records that a reader has taken from a partition, and the
+	// bytes of their keys and values.
+	OnRecords func(tp TopicPartition, records, bytes int)
+	// OnCommit follows each commit request. err is its first failure, which may
+	// be retried.
+	OnCommit func(took time.Duration, err error)
+	// OnRebalance follows each change of the assignment, once it is complete.
+	OnRebalance func(Rebalance)
+	// OnRefusedMark follows a Mark, Ack or Commit of records whose lease had ended.
+	OnRefusedMark func(tp TopicPartition, records int)
+	// OnGap follows each jump of a position.
+	OnGap func(Gap)
+}
+
+// Rebalance is a completed change of a consumer's assignment.
+type Rebalance struct {
+	Assigned, Revoked, Lost int // numbers of partitions
+	// Took runs from the news of the change until the new partitions were
+	// announced and the old ones released.
+	Took time.Duration
+}
+
+// WithHooks adds hooks. It may be given more than once, and all are called.
+func WithHooks(h Hooks) Option {
+	hooks := notify.Hooks{}
+	if h.OnRecords != nil {
+		hooks.Records = func(tp kafka.TopicPartition, n, bytes int) { h.OnRecords(TopicPartition(tp), n, bytes) }
+	}
+	if h.OnCommit != nil {
+		hooks.Commit = func(took time.Duration, err error) { h.OnCommit(took, export(err)) }
+	}
+	if h.OnRebalance != nil {
+		hooks.Rebalance = func(r notify.Rebalance) { h.OnRebalance(Rebalance(r)) }
+	}
+	if h.OnRefusedMark != nil {
+		hooks.RefusedMark = func(tp kafka.TopicPartition, n int) { h.OnRefusedMark(TopicPartition(tp), n) }
+	}
+	if h.OnGap != nil {
+		hooks.Gap = func(g kafka.Gap) { h.OnGap(exportGap(g)) }
+	}
+	return Option{func(c *config) error {
+		c.loop.Hooks = append(c.loop.Hooks, hooks)
+		return nil
+	}}
+}

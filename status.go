@@ -1,0 +1,132 @@
+package kloop
+
+import (
+	"context"
+	"time"
+
+	"github.com/kloop/kloop/events"
+)
+
+// Status is a snapshot of a consumer.
+type Status struct {
+	// Ready is the verdict for a readiness probe: the consumer has a running
+	// subscription, is in its group, and nothing has been failing for more than
+	// 10 s or needs a decision. Reason says why not.
+	Ready  bool
+	Reason string
+
+	State MemberState
+	// Protocol is the one in use; ProtocolAuto until the group has been joined.
+	Protocol Protocol
+	// Leader and Assignor are set under the classic protocol.
+	Leader   bool
+	Assignor string
+	MemberID string
+	// Epoch is the member epoch, or the classic generation.
+	Epoch         int32
+	Coordinator   string
+	LastHeartbeat time.Time // the last one that was accepted
+	// LastError is the latest failure of any kind, which may have been cured.
+	LastError error
+
+	// MissingTopics are subscribed to, but do not exist.
+	MissingTopics []string
+	// BufferedBytes is the fetched data that counts against [WithBufferBytes].
+	BufferedBytes int
+	// Partitions are the owned partitions, in order.
+	Partitions []PartitionStatus
+}
+
+// PartitionStatus describes an owned partition. An offset that is not known
+// yet is -1.
+type PartitionStatus struct {
+	TopicPartition
+	Position  int64 // the next offset to deliver
+	Done      int64 // all before it is done; the next commit sends it
+	Committed int64
+	// End is the high watermark, or the last stable offset under
+	// [WithReadCommitted], as of the partition's last fetch.
+	End int64
+	// Lag is the distance to End from the oldest record that is not done.
+	Lag int64
+	// InFlight counts the records that are delivered but not done. Offsets
+	// without a record just before them, as in a compacted log, count too.
+	InFlight int64
+	// Oldest is where the first of those records begins, or -1. Under
+	// GateBackPressure it names the record that holds the partition up.
+	Oldest int64
+	// Gate says why the partition is not being fetched.
+	Gate Gate
+	// Err is the failure that the partition is retrying, if any.
+	Err error
+}
+
+// MemberState is a consumer's place in its group.
+type MemberState string
+
+// The member states.
+const (
+	StateIdle        MemberState = "idle"        // not in a group: no subscription, or Assign
+	StateJoining     MemberState = "joining"     // not in the group yet, or no longer
+	StateReconciling MemberState = "reconciling" // in the group, and partitions are moving
+	StateStable      MemberState = "stable"
+	StateLeaving     MemberState = "leaving"
+	StateFailed      MemberState = "failed" // for good; LastError says why
+)
+
+// Gate is a reason for not fetching a partition.
+type Gate string
+
+// The gates.
+const (
+	GateOpen         Gate = ""              // it is being fetched
+	GateAnnouncing   Gate = "announcing"    // OnAssigned has not returned nil, or there is no reader
+	GatePositioning  Gate = "positioning"   // its offset is being looked up or validated
+	GateGap          Gate = "gap"           // OnGap has not returned nil
+	GateNoLeader     Gate = "no-leader"     // metadata names no leader
+	GateError        Gate = "error"         // see Err
+	GatePaused       Gate = "paused"        // by Pause
+	GateBackPressure Gate = "back-pressure" // Run has too many of its records in flight
+	GateBufferFull   Gate = "buffer-full"   // the reader has yet to take what was fetched
+	GateAtEnd        Gate = "at-end"        // WithReadToEnd has reached the end
+	GateStopped      Gate = "stopped"       // by Stop
+	GateRevoking     Gate = "revoking"
+)
+
+// Status describes the consumer. It makes no request, so it answers at once
+// even when every broker is gone.
+func (c *Consumer) Status(ctx context.Context) (Status, error) {
+	if err := c.check(ctx); err != nil {
+		return Status{}, err
+	}
+	s, err := c.client.Status(ctx)
+	if err != nil {
+		return Status{}, export(err)
+	}
+	status := Status{
+		Ready: s.Reason == "", Reason: s.Reason,
+		State: MemberState(s.State), Leader: s.Leader, Assignor: s.Assignor,
+		MemberID: s.MemberID, Epoch: s.Epoch, Coordinator: s.Coordinator,
+		LastHeartbeat: s.LastHeartbeat, LastError: export(s.LastError),
+		MissingTopics: s.MissingTopics, BufferedBytes: s.BufferedBytes,
+		Partitions: make([]PartitionStatus, len(s.Partitions)),
+	}
+	switch {
+	case s.Classic:
+		status.Protocol = ProtocolClassic
+	case !s.LastHeartbeat.IsZero():
+		status.Protocol = ProtocolConsumer
+	}
+	for i, p := range s.Partitions {
+		status.Partitions[i] = exportPartitionStatus(p)
+	}
+	return status, nil
+}
+
+func exportPartitionStatus(p events.PartitionStatus) PartitionStatus {
+	return PartitionStatus{
+		TopicPartition: TopicPartition(p.TopicPartition),
+		Position:       p.Position, Done: p.Done, Committed: p.Committed, End: p.End, Lag: p.Lag,
+		InFlight: p.InFlight, Oldest: p.Oldest, Gate: Gate(p.Gate), Err: export(p.Err),
+	}
+}
