@@ -1,0 +1,248 @@
+package reading
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/IBM/sarama"
+	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kfake"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/kloop/kloop"
+	"github.com/kloop/kloop/tests/cluster"
+)
+
+// recreate replaces a topic of one partition while the consumer cannot hear.
+func (e *env) recreate(topic string, records int) {
+	e.link.BlackHole()
+	e.DeleteTopic(topic)
+	e.CreateTopic(topic, 1)
+	e.Fill(topic, records)
+	e.link.Heal()
+}
+
+func TestARecreatedTopicIsReadFromItsStartAndOldMarksDie(t *testing.T) {
+	test := func(open func(*env, *kloop.Consumer, string, ...kloop.SubscribeOption) *kloop.Subscription) func(*testing.T, *env) {
+		return func(t *testing.T, e *env) {
+			e.NeedVersion("3.1") // fetches name topics by id
+			topic := e.filled(1, 10)
+			var w witness
+			c := e.member(kloop.WithAutoCommit(time.Hour))
+			r := e.read(open(e, c, topic, w.listen(), kloop.WithManualMarks()))
+			old := r.expect(topic, offsets{0: span(0, 10)})
+			require.NoError(t, c.Mark(old[7]))
+
+			e.recreate(topic, 15)
+			fresh := r.expect(topic, offsets{0: span(0, 15)})
+			w.requireGaps(t, gap(topic, 0, 10, 0, kloop.ErrTopicRecreated))
+			require.Error(t, c.Mark(old[9]))
+			require.False(t, c.Owns(old[9]))
+			require.NoError(t, c.Commit(e.Context()))
+			require.Zero(t, e.Committed(e.GroupID, topic)[0], "a mark of the old topic reached the new one")
+
+			require.NoError(t, c.Commit(e.Context(), fresh[2]))
+			require.Equal(t, int64(3), e.Committed(e.GroupID, topic)[0])
+			require.Less(t, e.sent(kmsg.Metadata), 60)
+		}
+	}
+	t.Run("Subscribe", func(t *testing.T) { inGroup(t, test((*env).Subscribe)) })
+	t.Run("Assign", func(t *testing.T) { alone(t, test((*env).assignAll)) })
+}
+
+func TestARecreatedTopicThatIsShorterIsAGapOnAnyBroker(t *testing.T) {
+	inGroup(t, func(t *testing.T, e *env) {
+		topic := e.filled(1, 10)
+		var w witness
+		c := e.member()
+		r := e.read(e.Subscribe(c, topic, w.listen()))
+		r.expect(topic, offsets{0: span(0, 10)})
+
+		e.recreate(topic, 4)
+		r.expect(topic, offsets{0: span(0, 4)})
+		gaps := w.gaps.all()
+		require.Len(t, gaps, 1)
+		require.Equal(t, [2]int64{10, 0}, [2]int64{gaps[0].From, gaps[0].To})
+		e.awaitFetches(2)
+		require.NoError(t, c.Close())
+		require.Equal(t, map[int32]int64{0: 4}, e.Committed(e.GroupID, topic))
+		require.Empty(t, r.fresh(topic))
+	})
+}
+
+func TestADeletedTopicIsRevokedWithNoCommitAndNoSpin(t *testing.T) {
+	inFakeGroup(t, func(t *testing.T, e *env) {
+		doomed, kept := e.filled(1, 5), e.filled(1, 5)
+		var w witness
+		c := e.member(kloop.WithAutoCommit(time.Hour))
+		sub, err := c.Subscribe(e.Context(), []string{doomed, kept}, w.listen())
+		require.NoError(t, err)
+		r := e.read(sub)
+		old := r.expect(doomed, offsets{0: span(0, 5)})
+		r.expect(kept, offsets{0: span(0, 5)})
+
+		id := e.TopicID(doomed)
+		e.DeleteTopic(doomed)
+		e.AwaitStatus(c, "the topic to go", func(s kloop.Status) bool {
+			return slices.Equal(s.MissingTopics, []string{doomed}) && len(s.Partitions) == 1
+		})
+		require.Equal(t, []kloop.TopicPartition{part(doomed, 0)}, w.revoked.all())
+		require.ErrorIs(t, c.Mark(old[4]), kloop.ErrNotAssigned)
+		for _, commit := range cluster.Sent[*kmsg.OffsetCommitRequest](e.link.Requests()) {
+			for _, topic := range commit.Topics {
+				require.False(t, topic.Topic == doomed || topic.Topic == "" && topic.TopicID == id, "a commit for the deleted topic")
+			}
+		}
+		e.requireCalm()
+
+		e.CreateTopic(doomed, 1)
+		e.Fill(doomed, 8)
+		e.Fill(kept, 1)
+		r.expect(doomed, offsets{0: span(0, 8)})
+		r.expect(kept, offsets{0: {5}})
+	})
+}
+
+func TestAddedPartitionsAreAssignedAndRead(t *testing.T) {
+	inGroup(t, func(t *testing.T, e *env) {
+		topic := e.filled(1, 3)
+		var w witness
+		r := e.read(e.Subscribe(e.member(), topic, w.listen()))
+		r.expect(topic, offsets{0: span(0, 3)})
+
+		e.AddPartitions(topic, 2)
+		e.Fill(topic, 3)
+		r.expect(topic, offsets{0: span(3, 6), 1: span(0, 3), 2: span(0, 3)})
+		w.requireUndisturbed(t)
+	})
+}
+
+func TestAMissingTopicIsReportedAndReadOnceItAppears(t *testing.T) {
+	inGroup(t, func(t *testing.T, e *env) {
+		topic := e.Name("late")
+		c := e.member()
+		r := e.read(e.Subscribe(c, topic))
+		e.AwaitStatus(c, "the topic to be missed", func(s kloop.Status) bool { return slices.Equal(s.MissingTopics, []string{topic}) })
+		e.awaitLog("WARN", topic)
+		e.AwaitStable(e.GroupID, 1)
+
+		e.CreateTopic(topic, 2)
+		e.Fill(topic, 3)
+		r.expect(topic, offsets{0: span(0, 3), 1: span(0, 3)})
+		e.AwaitStatus(c, "no topic to be missed", func(s kloop.Status) bool { return len(s.MissingTopics) == 0 })
+	})
+}
+
+func TestALateTopicThatOnlyASecondMemberWantsIsAssignedAndRead(t *testing.T) {
+	inGroup(t, func(t *testing.T, e *env) {
+		first, late := e.filled(1, 1), e.Name("late")
+		leader := e.Consumer()
+		e.read(e.Subscribe(leader, first)).expect(first, offsets{0: {0}})
+		follower := e.member()
+		r := e.read(e.Subscribe(follower, late))
+		e.AwaitStable(e.GroupID, 2)
+		status := e.AwaitStatus(follower, "the join", func(s kloop.Status) bool { return s.State == kloop.StateStable })
+		require.False(t, status.Leader)
+
+		e.CreateTopic(late, 1)
+		e.Fill(late, 2)
+		r.expect(late, offsets{0: span(0, 2)})
+		e.AddPartitions(late, 1)
+		e.Fill(late, 2)
+		r.expect(late, offsets{0: span(2, 4), 1: span(0, 2)})
+	})
+}
+
+// hideTopic makes metadata lack a topic until stop is called.
+func (e *env) hideTopic(name string) (stop func()) {
+	id := e.TopicID(name)
+	return e.tap.addEdit(kmsg.Metadata.Int16(), func(x exchange, reply kmsg.Response) {
+		req, _ := x.req.(*kmsg.MetadataRequest)
+		resp, _ := reply.(*kmsg.MetadataResponse)
+		i := slices.IndexFunc(resp.Topics, func(t kmsg.MetadataResponseTopic) bool { return t.Topic != nil && *t.Topic == name })
+		switch {
+		case i < 0:
+		case req.Topics == nil:
+			resp.Topics = slices.Delete(resp.Topics, i, i+1)
+		case req.Topics[0].Topic == nil:
+			resp.Topics[i] = kmsg.MetadataResponseTopic{TopicID: id, ErrorCode: kerr.UnknownTopicID.Code}
+		default:
+			resp.Topics[i] = kmsg.MetadataResponseTopic{Topic: &name, ErrorCode: kerr.UnknownTopicOrPartition.Code}
+		}
+	})
+}
+
+func TestATopicIDThatMetadataLacksHoldsUpNothingElse(t *testing.T) {
+	for _, kind := range []string{"name", "pattern"} {
+		t.Run(kind, func(t *testing.T) {
+			alone(t, func(t *testing.T, e *env) {
+				e.NeedVersion("4.0")
+				known, unknown := e.filled(2, 3), e.filled(2, 3)
+				reveal := e.hideTopic(unknown)
+				var w witness
+				c := e.member(kloop.WithProtocol(kloop.ProtocolConsumer))
+				var sub *kloop.Subscription
+				var err error
+				if kind == "name" {
+					sub, err = c.Subscribe(e.Context(), []string{known, unknown}, w.listen())
+				} else {
+					sub, err = c.SubscribePattern(e.Context(), known+"|"+unknown, w.listen())
+				}
+				require.NoError(t, err)
+				r := e.read(sub)
+				r.expect(known, offsets{0: span(0, 3), 1: span(0, 3)})
+				e.AwaitGroup(e.GroupID, func(g cluster.Group) bool { return g.Assigned() == 4 })
+				e.awaitFetches(4)
+				require.Empty(t, r.fresh(unknown))
+
+				reveal()
+				r.expect(unknown, offsets{0: span(0, 3), 1: span(0, 3)})
+				w.requireUndisturbed(t)
+			})
+		})
+	}
+}
+
+func TestOneStaleMetadataReplyNeitherRepeatsNorSkipsARecord(t *testing.T) {
+	inFakeGroup(t, func(t *testing.T, e *env) {
+		topic := e.filled(1, 5)
+		var w witness
+		r := e.read(e.Subscribe(e.member(kloop.WithMetadataMaxAge(time.Second), kloop.WithAutoCommit(time.Hour)), topic, w.listen()))
+		r.expect(topic, offsets{0: span(0, 5)})
+
+		stale := e.Kfake().Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Metadata}, Topic: topic, Err: kerr.UnknownTopicOrPartition})
+		require.NoError(t, stale.Wait(e.Context(), 1))
+		time.Sleep(20 * time.Second)
+		e.Fill(topic, 1)
+		r.expect(topic, offsets{0: {5}})
+		w.requireUndisturbed(t)
+	})
+}
+
+func TestAMissingTopicIsNeverCreated(t *testing.T) {
+	eager := sarama.NewConfig()
+	eager.Metadata.AllowAutoTopicCreation = true
+	for name, option := range map[string]kloop.Option{"by default": {}, "WithSarama": kloop.WithSarama(eager)} {
+		t.Run(name, func(t *testing.T) {
+			inGroup(t, func(t *testing.T, e *env) {
+				topic, asked := e.Name("missing"), e.Name("asked")
+				c := e.member(option)
+				e.read(e.Subscribe(c, topic))
+				e.AwaitStable(e.GroupID, 1)
+				_, err := c.Partitions(e.Context(), asked)
+				require.ErrorIs(t, err, sarama.ErrUnknownTopicOrPartition)
+				require.NoError(t, c.Close())
+
+				requests := cluster.Sent[*kmsg.MetadataRequest](e.link.Requests())
+				require.NotEmpty(t, requests)
+				for _, req := range requests {
+					require.False(t, req.AllowAutoTopicCreation)
+				}
+				require.Zero(t, e.Partitions(topic))
+				require.Zero(t, e.Partitions(asked))
+			}, cluster.Kfake(kfake.AllowAutoTopicCreation()))
+		})
+	}
+}
