@@ -113,6 +113,10 @@ func (l *Loop) reconcileGroup() {
 // subscription may have no reader to wait for.
 func (l *Loop) rebalanceLimits(sub *subscription) limits {
 	span := min(l.cfg.Member.RebalanceTimeout, l.cfg.MaxPollInterval)
+	if l.classic {
+		// The coordinator's clock may have started a heartbeat before the member heard.
+		span -= min(l.cfg.Member.HeartbeatInterval, span/2)
+	}
 	if sub.phase != events.PhaseRunning {
 		span = min(span, l.cfg.CloseTimeout)
 	}
