@@ -223,7 +223,7 @@ func (l *Lease) Progress(upTo int64) Progress {
 		if l.start >= 0 {
 			p.Reached = max(l.start, l.passed, l.Taken())
 			p.Next = max(l.start, t.Next(p.Reached))
-			p.Unfinished, p.Oldest = t.Unfinished(l.start, upTo)
+			p.Unfinished, p.Oldest = t.Unfinished(l.start, min(upTo, l.Taken()))
 		}
 	})
 	return p
