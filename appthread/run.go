@@ -72,6 +72,7 @@ func (d *dispatcher) dispatch() error {
 			}
 		}
 		wakeAt := d.sched.review(time.Now)
+		d.putBack(d.sched.shelvePaused())
 		fed := next == stepRead && d.fill()
 		switch {
 		case d.inline == nil:
@@ -171,6 +172,9 @@ func (d *dispatcher) work() (err error) {
 func (d *dispatcher) vacate(tps []kafka.TopicPartition) bool {
 	tasks, free := d.sched.vacate(tps)
 	d.putBack(tasks)
+	if free && d.inline != nil {
+		d.putBack(d.sched.shelveOpen())
+	}
 	return free
 }
 

@@ -261,7 +261,7 @@ func (s *scheduler) finish(t *turn) {
 	}
 	clear(t.tasks)
 	s.unclog(f)
-	if s.feed.Attention() || s.feed.Exhausted() {
+	if s.feed.Attention() || s.feed.Exhausted() || len(f.parked) > 0 {
 		s.wake()
 	}
 }
@@ -343,60 +343,6 @@ func (s *scheduler) empty() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.active == 0
-}
-
-// vacate takes out the waiting tasks of partitions, if all of them are quiet.
-func (s *scheduler) vacate(tps []kafka.TopicPartition) (tasks []task, quiet bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	var flows []*flow
-	for _, tp := range tps {
-		if f := s.flows[tp]; f != nil && f.count > 0 {
-			if !f.quiet() {
-				return nil, false
-			}
-			flows = append(flows, f)
-		}
-	}
-	return s.remove(flows), true
-}
-
-// evacuate takes out every task. No worker may be running.
-func (s *scheduler) evacuate() []task {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	var flows []*flow
-	for _, f := range s.flows {
-		if f.count > 0 {
-			flows = append(flows, f)
-		}
-	}
-	return s.remove(flows)
-}
-
-func (s *scheduler) remove(flows []*flow) (tasks []task) {
-	for _, f := range flows {
-		for _, l := range f.lanes {
-			tasks = append(tasks, l.waiting()...)
-			l.flow = nil
-		}
-		clear(f.lanes)
-		f.parked, f.count, f.bytes, f.retrying = nil, 0, 0, 0
-		f.lease.SetClogged(false)
-		s.active--
-	}
-	if len(flows) > 0 {
-		ready := s.ready
-		s.ready = nil
-		for _, e := range ready {
-			if e.lane.flow != nil {
-				s.ready.push(e.lane)
-			}
-		}
-		s.asleep = slices.DeleteFunc(s.asleep, func(l *lane) bool { return l.flow == nil })
-		s.parked = slices.DeleteFunc(s.parked, func(f *flow) bool { return len(f.parked) == 0 })
-	}
-	return tasks
 }
 
 // halt starts no more handlers. The first failure is Run's result.
