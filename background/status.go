@@ -95,7 +95,7 @@ func (l *Loop) notReady(member membership.Status) string {
 	case l.member == nil:
 	case member.State != membership.StateStable && member.State != membership.StateReconciling:
 		return "not in the group"
-	case (member.Err != nil || l.coord.main != nil && l.now.Sub(l.coord.main.sent) > unhealthyAfter) &&
+	case (member.Err != nil || l.coord.err != nil || l.coord.main != nil && l.now.Sub(l.coord.main.sent) > unhealthyAfter) &&
 		l.now.Sub(member.LastHeartbeat) > unhealthyAfter:
 		return fmt.Sprintf("no heartbeat has been accepted for %v", l.now.Sub(member.LastHeartbeat).Round(time.Second))
 	}

@@ -51,7 +51,7 @@ func (p *classicPulse) touch(sent time.Time) {
 }
 
 func (p *classicPulse) synced(now time.Time, interval time.Duration) {
-	p.due = now.Add(interval)
+	p.accepted, p.due = now, now.Add(interval) // a sync stands for the first heartbeat
 	p.calm, p.calmFrom = false, p.due
 	p.doubted, p.probe = false, false
 	p.probes.Reset()
