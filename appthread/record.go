@@ -30,11 +30,18 @@ func (r *Record) begin() int64 {
 
 func (r *Record) solo() bool { return r.from < 0 }
 
-func (r *Record) size() int { return len(r.Key) + len(r.Value) }
+// size is what the record counts against the budget.
+func (r *Record) size() int {
+	n := len(r.Key) + len(r.Value)
+	for i := range r.Headers {
+		n += len(r.Headers[i].Key) + len(r.Headers[i].Value)
+	}
+	return n
+}
 
 // Clone copies the record's bytes into one allocation.
 func (r *Record) Clone() Record {
-	size := r.size()
+	size := len(r.Key) + len(r.Value)
 	for _, h := range r.Headers {
 		size += len(h.Value)
 	}

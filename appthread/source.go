@@ -113,7 +113,7 @@ func (s *source) take(lease *events.Lease, r *Record) bool {
 		cursor.Next, cursor.LastEnd = end, end
 		lease.Take(end)
 		s.count++
-		s.bytes += r.size()
+		s.bytes += len(r.Key) + len(r.Value)
 		return true
 	}
 	return false
