@@ -122,6 +122,7 @@ func validateCall(asked []Asked) wire.Call {
 
 type answer struct {
 	offset int64
+	epoch  int32
 	err    error
 }
 
@@ -131,13 +132,13 @@ func answers(resp kmsg.Response) map[kafka.TopicPartition]answer {
 	case *kmsg.ListOffsetsResponse:
 		for _, t := range resp.Topics {
 			for _, p := range t.Partitions {
-				all[kafka.TopicPartition{Topic: t.Topic, Partition: p.Partition}] = answer{p.Offset, fault.Code(p.ErrorCode, nil)}
+				all[kafka.TopicPartition{Topic: t.Topic, Partition: p.Partition}] = answer{p.Offset, p.LeaderEpoch, fault.Code(p.ErrorCode, nil)}
 			}
 		}
 	case *kmsg.OffsetForLeaderEpochResponse:
 		for _, t := range resp.Topics {
 			for _, p := range t.Partitions {
-				all[kafka.TopicPartition{Topic: t.Topic, Partition: p.Partition}] = answer{p.EndOffset, fault.Code(p.ErrorCode, nil)}
+				all[kafka.TopicPartition{Topic: t.Topic, Partition: p.Partition}] = answer{p.EndOffset, p.LeaderEpoch, fault.Code(p.ErrorCode, nil)}
 			}
 		}
 	}
@@ -161,7 +162,7 @@ func (f *Fetcher) HandleLookup(now time.Time, l *Lookup, reply wire.Reply) {
 		case got.err != nil:
 			f.refused(now, p, got.err)
 		case l.kind.validate:
-			f.validated(p, got.offset)
+			f.validated(p, min(got.offset, p.epochEnd(got.epoch)))
 		default:
 			f.listed(now, p, got.offset)
 		}

@@ -206,6 +206,19 @@ func (f *Fetcher) recover(now time.Time, p *Partition, offset int64) {
 	}
 }
 
+// epochEnd is where the batches that were fetched go on to an epoch after the
+// given one. A leader that answers with an older epoch than it was asked about
+// never had those batches, however far its own go on.
+func (p *Partition) epochEnd(epoch int32) int64 {
+	// The first entry may lie anywhere within its epoch, so it is no boundary.
+	for i := 1; i < len(p.epochs) && epoch >= 0; i++ {
+		if p.epochs[i].Epoch > epoch {
+			return p.epochs[i].Offset
+		}
+	}
+	return p.position
+}
+
 // validated takes the offset at which the position's epoch ends on the leader;
 // -1 means that it cannot tell.
 func (f *Fetcher) validated(p *Partition, end int64) {
