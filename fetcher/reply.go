@@ -43,7 +43,8 @@ func (f *Fetcher) HandleFetch(now time.Time, req *Fetch, reply FetchReply) {
 	if err := fault.Code(reply.ErrorCode, nil); err != nil {
 		b.sessionID = 0
 		b.restart()
-		if !fault.Is(err, sarama.ErrFetchSessionIDNotFound, sarama.ErrInvalidFetchSessionEpoch, sarama.ErrFetchSessionTopicIDError) {
+		// A full request cures a session error, unless this was one.
+		if req.epoch == 0 || !fault.Is(err, sarama.ErrFetchSessionIDNotFound, sarama.ErrInvalidFetchSessionEpoch, sarama.ErrFetchSessionTopicIDError) {
 			for p := range b.asked {
 				f.refused(now, p, err)
 			}
