@@ -168,6 +168,11 @@ func (l *Loop) announce() {
 		default:
 			patterns = append(patterns, sub.Pattern)
 			union.Matched = append(union.Matched, l.topicsOf(sub)...)
+			for _, p := range l.partitions() {
+				if p.sub == sub && l.vanishing(p) {
+					union.Matched = append(union.Matched, p.Topic)
+				}
+			}
 		}
 	}
 	union.Topics, union.Matched = sortedSet(union.Topics), sortedSet(union.Matched)

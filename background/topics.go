@@ -113,13 +113,20 @@ func (l *Loop) onMetadata(req *metadata.Request, reply wire.Reply) {
 	}
 	l.checkTopics()
 	l.resubscribe, l.reassign = true, true
-	if leader, ok := l.member.(membership.Leader); ok {
+	if leader, ok := l.member.(membership.Leader); ok && !slices.ContainsFunc(l.partitions(), l.vanishing) {
 		counts := map[string]int32{}
 		for _, name := range l.cluster.Names() {
 			counts[name] = int32(len(l.cluster.Topic(name).Leaders))
 		}
 		leader.Metadata(req.Sent, req.Topics, counts)
 	}
+}
+
+// vanishing reports whether a partition's topic is missing, but not yet for long
+// enough to count as deleted. A classic group must not rebalance on that: the
+// revocation would have no commit.
+func (l *Loop) vanishing(p *partition) bool {
+	return !p.deleted && l.cluster.Topic(p.Topic).Missing()
 }
 
 // noMetadata fails the callers for whom every broker has been tried. A failure
