@@ -38,7 +38,7 @@ func TestClassicJoinsWithTheIDItIsGiven(t *testing.T) {
 	require.Equal(t, []string{"a/0", "a/1"}, s.target())
 	require.True(t, s.Announced())
 	require.Equal(t, membership.Status{
-		State: membership.StateStable, Classic: true, Assignor: "cooperative-sticky", MemberID: "m", Epoch: 7,
+		State: membership.StateStable, Classic: true, Assignor: "cooperative-sticky", MemberID: "m", Epoch: 7, LastHeartbeat: s.now,
 	}, s.Status())
 }
 
