@@ -122,11 +122,11 @@ func TestReadWithdrawnWhileRunningReachesTheReaderUntilItReturns(t *testing.T) {
 				status, err := c.Status(e.Context())
 				require.NoError(t, err)
 				require.False(t, status.Ready)
-				e.Fill(denied, 1)
 				e.Fill(allowed, 1)
 				other.expect(allowed, offsets{0: {2}})
 
 				fault.Remove()
+				e.Fill(denied, 1)
 				r.expect(denied, offsets{0: {2}})
 				w.requireGaps(t)
 				e.AwaitStatus(c, "readiness", func(s kloop.Status) bool { return s.Ready })

@@ -212,14 +212,21 @@ func requireFair(t *testing.T, recs []kloop.Record, partitions, stretch int) {
 }
 
 func TestFetchesRotateWhenOnePartitionFillsEveryReply(t *testing.T) {
-	for name, prepare := range map[string]func(*env){"in a session": func(*env) {}, "with no session": (*env).declineSessions} {
+	for name, prepare := range map[string]func(*env){
+		"with no session": (*env).declineSessions,
+		"in a session": func(e *env) {
+			if !cluster.IsReal() {
+				e.T.Skip("in a session the broker rotates the partitions, and kfake does not")
+			}
+		},
+	} {
 		t.Run(name, func(t *testing.T) {
 			alone(t, func(t *testing.T, e *env) {
+				prepare(e)
 				one, two := e.Topic(2), e.Topic(1)
 				e.fillBatches(one, 0, 30, 1, 2000)
 				e.fillBatches(one, 1, 30, 1, 2000)
 				e.fillBatches(two, 0, 30, 1, 2000)
-				prepare(e)
 				start := kloop.AtOffset(0)
 				sub, err := e.loner(kloop.WithFetchBytes(1<<20, 2100)).Assign(e.Context(),
 					map[kloop.TopicPartition]kloop.Position{part(one, 0): start, part(one, 1): start, part(two, 0): start})

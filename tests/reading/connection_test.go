@@ -237,7 +237,7 @@ func TestSubscribeFailsWhenNoBrokerAnswersAndMayBeTriedAgain(t *testing.T) {
 }
 
 func TestABrokerOlderThanSupportedIsNamedWithTheVersionNeeded(t *testing.T) {
-	for _, release := range []string{"2.0", "0.11"} {
+	for _, release := range []string{"2.0", "1.0"} {
 		t.Run(release, func(t *testing.T) {
 			aloneOnFake(t, func(t *testing.T, e *env) {
 				_, err := e.member().Subscribe(e.within(10*time.Second), []string{"orders"})

@@ -72,6 +72,20 @@ func TestJavasSnappyFramingIsRead(t *testing.T) {
 	})
 }
 
+func TestABatchWithLogAppendTimeGivesItToEveryRecord(t *testing.T) {
+	alone(t, func(t *testing.T, e *env) {
+		topic := e.filled(1, 4)
+		appended, untimed := batchOf(0, 2, 0, 1), batchOf(2, 4, 2, 3)
+		appended.Attributes, appended.FirstTimestamp, appended.MaxTimestamp = appendTimeBit, 1000, 5000
+		untimed.FirstTimestamp, untimed.MaxTimestamp = -1, -1
+		e.serve(part(topic, 0), seal(appended), seal(untimed))
+		recs := e.read(e.assignAll(e.loner(), topic)).expect(topic, offsets{0: span(0, 4)})
+		for i, want := range []time.Time{time.UnixMilli(5000), time.UnixMilli(5000), {}, {}} {
+			require.True(t, want.Equal(recs[i].Timestamp), "offset %d has the time %v", i, recs[i].Timestamp)
+		}
+	})
+}
+
 func TestThePositionPassesCompactedHolesAndTails(t *testing.T) {
 	inGroup(t, func(t *testing.T, e *env) {
 		topic := e.filled(1, 20)

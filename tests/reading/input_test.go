@@ -102,7 +102,8 @@ func TestAddressesWorkAsPeopleTypeThem(t *testing.T) {
 	}
 }
 
-// greeter listens on loopback, and answers every connection with reply.
+// greeter listens on loopback, and answers every connection with reply, in which
+// "{id}" stands for the correlation id of the first request.
 func greeter(t *testing.T, reply string) string {
 	t.Helper()
 	ln, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
@@ -115,7 +116,9 @@ func greeter(t *testing.T, reply string) string {
 				return
 			}
 			wg.Go(func() {
-				_, _ = io.WriteString(conn, reply)
+				var header [12]byte
+				_, _ = io.ReadFull(conn, header[:])
+				_, _ = io.WriteString(conn, strings.Replace(reply, "{id}", string(header[8:]), 1))
 				_, _ = io.Copy(io.Discard, conn)
 				_ = conn.Close()
 			})
@@ -152,8 +155,8 @@ func TestAPortThatIsNotPlainKafkaIsNamedAsSuch(t *testing.T) {
 	}{
 		"HTTP":                 {listen: greets("HTTP/1.1 400 Bad Request\r\n\r\n"), cause: kloop.ErrNotKafka, says: "HTTP"},
 		"SSH":                  {listen: greets("SSH-2.0-test\r\n"), cause: kloop.ErrNotKafka, says: "Kafka"},
-		"a length of 2 GiB":    {listen: greets("\x7f\xff\xff\xff\x00\x00\x00\x01"), cause: kloop.ErrNotKafka, says: "limit"},
-		"a negative length":    {listen: greets("\xff\xff\xff\xff\x00\x00\x00\x01"), cause: kloop.ErrNotKafka, says: "length"},
+		"a length of 2 GiB":    {listen: greets("\x7f\xff\xff\xff{id}"), cause: kloop.ErrNotKafka, says: "limit"},
+		"a negative length":    {listen: greets("\xff\xff\xff\xff{id}"), cause: kloop.ErrNotKafka, says: "length"},
 		"TLS is wanted":        {listen: secure, cause: kloop.ErrTLS, says: "wants TLS"},
 		"an unknown authority": {listen: secure, option: withTLS, cause: kloop.ErrTLS, says: "certificate"},
 		"TLS is not spoken": {

@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/IBM/sarama"
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kmsg"
 	"go.uber.org/goleak"
@@ -168,12 +169,19 @@ func (e *env) assignAll(c *kloop.Consumer, topic string, opts ...kloop.Subscribe
 // awaitPartition waits until done accepts the status of an owned partition.
 func (e *env) awaitPartition(c *kloop.Consumer, tp kloop.TopicPartition, what string, done func(kloop.PartitionStatus) bool) (found kloop.PartitionStatus) {
 	e.T.Helper()
+	waiting := true
+	defer func() {
+		if waiting {
+			e.T.Logf("last seen: %+v", found)
+		}
+	}()
 	e.AwaitStatus(c, tp.String()+" "+what, func(s kloop.Status) bool {
 		return slices.ContainsFunc(s.Partitions, func(p kloop.PartitionStatus) bool {
 			found = p
 			return p.TopicPartition == tp && done(p)
 		})
 	})
+	waiting = false
 	return found
 }
 
@@ -218,6 +226,11 @@ func (e *env) lead(topic string, partition, node int32) string {
 	e.T.Helper()
 	require.NoError(e.T, e.Kfake().MoveTopicPartition(topic, partition, node))
 	return e.Brokers()[node]
+}
+
+// cooperative keeps a classic rebalance from revoking the partitions that stay.
+func cooperative() kloop.Option {
+	return kloop.WithStrategies(sarama.NewBalanceStrategyCooperativeSticky())
 }
 
 func part(topic string, partition int32) kloop.TopicPartition {

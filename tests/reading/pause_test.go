@@ -78,12 +78,12 @@ func TestAPauseEndsWithTheAssignment(t *testing.T) {
 	inGroup(t, func(t *testing.T, e *env) {
 		topic := e.filled(2, 3)
 		var w witness
-		c := e.member()
+		c := e.member(cooperative())
 		r := e.read(e.Subscribe(c, topic, w.listen()))
 		r.expect(topic, offsets{0: span(0, 3), 1: span(0, 3)})
 		require.NoError(t, c.Pause(e.Context(), part(topic, 0), part(topic, 1)))
 
-		other := e.Consumer()
+		other := e.Consumer(cooperative())
 		e.read(e.Subscribe(other, topic))
 		moved := e.AwaitStatus(other, "a partition to move", func(s kloop.Status) bool { return len(s.Partitions) == 1 }).Partitions[0]
 		require.NoError(t, other.Close())

@@ -2,6 +2,7 @@ package reading
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"testing"
 
@@ -65,7 +66,7 @@ func (e *env) readPastErrors(sub *kloop.Subscription) *reader {
 		cancel()
 		<-r.ended
 		if e.T.Failed() {
-			e.T.Logf("the reader got %.2000v and the errors %.2000v", offsetsOf(r.recs.all()), r.errs.all())
+			e.T.Logf("the reader got %.1000s and the errors %.1000s", fmt.Sprint(offsetsOf(r.recs.all())), fmt.Sprint(r.errs.all()))
 		}
 	})
 	return r

@@ -73,6 +73,9 @@ func TestAFetchThatStartsInsideABatchSkipsItsEarlierRecords(t *testing.T) {
 
 func TestLogAppendTimeReplacesTheProducersTimestamp(t *testing.T) {
 	alone(t, func(t *testing.T, e *env) {
+		if !cluster.IsReal() {
+			t.Skip("kfake ignores the topic's timestamp type")
+		}
 		topic := e.Topic(1, "message.timestamp.type=LogAppendTime")
 		before := time.Now().Truncate(time.Millisecond)
 		e.Producer(cluster.Codec(sarama.CompressionGZIP)).Produce(topic,

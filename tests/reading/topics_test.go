@@ -15,6 +15,9 @@ import (
 	"github.com/kloop/kloop/tests/cluster"
 )
 
+// opener is a way to begin reading one topic.
+type opener = func(*env, *kloop.Consumer, string, ...kloop.SubscribeOption) *kloop.Subscription
+
 // recreate replaces a topic of one partition while the consumer cannot hear.
 func (e *env) recreate(topic string, records int) {
 	e.link.BlackHole()
@@ -25,7 +28,7 @@ func (e *env) recreate(topic string, records int) {
 }
 
 func TestARecreatedTopicIsReadFromItsStartAndOldMarksDie(t *testing.T) {
-	test := func(open func(*env, *kloop.Consumer, string, ...kloop.SubscribeOption) *kloop.Subscription) func(*testing.T, *env) {
+	test := func(open opener) func(*testing.T, *env) {
 		return func(t *testing.T, e *env) {
 			e.NeedVersion("3.1") // fetches name topics by id
 			topic := e.filled(1, 10)
@@ -76,7 +79,7 @@ func TestADeletedTopicIsRevokedWithNoCommitAndNoSpin(t *testing.T) {
 	inFakeGroup(t, func(t *testing.T, e *env) {
 		doomed, kept := e.filled(1, 5), e.filled(1, 5)
 		var w witness
-		c := e.member(kloop.WithAutoCommit(time.Hour))
+		c := e.member(cooperative(), kloop.WithAutoCommit(time.Hour))
 		sub, err := c.Subscribe(e.Context(), []string{doomed, kept}, w.listen())
 		require.NoError(t, err)
 		r := e.read(sub)
@@ -109,7 +112,7 @@ func TestAddedPartitionsAreAssignedAndRead(t *testing.T) {
 	inGroup(t, func(t *testing.T, e *env) {
 		topic := e.filled(1, 3)
 		var w witness
-		r := e.read(e.Subscribe(e.member(), topic, w.listen()))
+		r := e.read(e.Subscribe(e.member(cooperative()), topic, w.listen()))
 		r.expect(topic, offsets{0: span(0, 3)})
 
 		e.AddPartitions(topic, 2)
@@ -206,19 +209,27 @@ func TestATopicIDThatMetadataLacksHoldsUpNothingElse(t *testing.T) {
 }
 
 func TestOneStaleMetadataReplyNeitherRepeatsNorSkipsARecord(t *testing.T) {
-	inFakeGroup(t, func(t *testing.T, e *env) {
-		topic := e.filled(1, 5)
-		var w witness
-		r := e.read(e.Subscribe(e.member(kloop.WithMetadataMaxAge(time.Second), kloop.WithAutoCommit(time.Hour)), topic, w.listen()))
-		r.expect(topic, offsets{0: span(0, 5)})
+	for name, open := range map[string]opener{"name": (*env).Subscribe, "pattern": (*env).pattern, "Assign": (*env).assignAll} {
+		t.Run(name, func(t *testing.T) {
+			inFakeGroup(t, func(t *testing.T, e *env) {
+				topic := e.filled(1, 5)
+				var w witness
+				c := e.member(kloop.WithMetadataMaxAge(time.Second), kloop.WithAutoCommit(time.Hour))
+				r := e.read(open(e, c, topic, w.listen()))
+				r.expect(topic, offsets{0: span(0, 5)})
 
-		stale := e.Kfake().Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Metadata}, Topic: topic, Err: kerr.UnknownTopicOrPartition})
-		require.NoError(t, stale.Wait(e.Context(), 1))
-		time.Sleep(20 * time.Second)
-		e.Fill(topic, 1)
-		r.expect(topic, offsets{0: {5}})
-		w.requireUndisturbed(t)
-	})
+				reveal := e.hideTopic(topic)
+				asked := e.sent(kmsg.Metadata)
+				e.Await("a refresh", func() bool { return e.sent(kmsg.Metadata) > asked })
+				time.Sleep(time.Millisecond)
+				reveal()
+				time.Sleep(20 * time.Second)
+				e.Fill(topic, 1)
+				r.expect(topic, offsets{0: {5}})
+				w.requireUndisturbed(t)
+			})
+		})
+	}
 }
 
 func TestAMissingTopicIsNeverCreated(t *testing.T) {

@@ -68,7 +68,7 @@ func TestAFetchMayStartAnywhereAmongTransactions(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			alone(t, func(t *testing.T, e *env) {
 				topic := e.commitAbortCommit()
-				c := e.loner(kloop.WithReadCommitted(), kloop.WithFetchBytes(size, size))
+				c := e.loner(kloop.WithReadCommitted(), kloop.WithFetchBytes(size, 1<<20))
 				r := e.read(e.assign(c, topic, at(kloop.AtEnd())))
 				e.awaitPosition(c, part(topic, 0), 11)
 				for start := range int64(11) {
