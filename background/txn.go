@@ -80,7 +80,7 @@ func (l *Loop) onEndTxn(e events.EndTxn) {
 func (l *Loop) rewindTxn(spans []events.TxnSpan, kind kafka.PositionKind) {
 	for _, span := range spans {
 		if p := l.holder(span.Lease); p != nil {
-			l.seek(p, kafka.Position{Kind: kind, Offset: span.First, Epoch: -1}, true)
+			l.seek(p, kafka.Position{Kind: kind, Offset: span.First, Epoch: -1, Doubted: span.End.Offset}, true)
 			p.commit.Done.Offset = min(p.commit.Done.Offset, span.First)
 		}
 	}

@@ -119,8 +119,10 @@ func (f *Fetcher) Committed(now time.Time, a Asked, found offsets.Found) {
 	case found.Err != nil:
 		f.Fail(now, p, found.Err, !found.Retry)
 		return
+	case p.From.Kind == kafka.AtOffsetOrCommitted && found.Offset == p.From.Doubted:
+		f.place(p, found.Offset, -1, false)
 	case p.From.Kind == kafka.AtOffsetOrCommitted:
-		f.place(p, max(found.Offset, p.From.Offset), -1, false)
+		f.place(p, p.From.Offset, -1, false)
 	case p.Former != nil && (found.Offset < 0 || found.Offset == p.Former.Committed):
 		// The broker deletes a topic's offsets late, or not at all.
 		f.list(p, forRecreated, kafka.Earliest)

@@ -48,7 +48,7 @@ const (
 	AtOffset PositionKind = iota + 1
 	AtTimestamp
 	AtCommitted
-	AtOffsetOrCommitted // whichever is further
+	AtOffsetOrCommitted // Doubted if the group has committed just that, else Offset
 )
 
 // The timestamps by which ListOffsets names the ends of a log.
@@ -63,6 +63,7 @@ type Position struct {
 	Offset    int64
 	Epoch     int32
 	Timestamp int64
+	Doubted   int64 // what a commit whose outcome is unknown would have stored
 }
 
 // At is the position of a timestamp in milliseconds, Latest or Earliest.
