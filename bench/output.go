@@ -23,29 +23,41 @@ func (r *results) report() string {
 	return r.setting() + r.tables() + "### Targets\n\n" + r.targets()
 }
 
-func (r *results) save(dir string) error {
+func (r *results) write(file string) error {
 	data, err := json.MarshalIndent(r, "", " ")
 	if err != nil {
 		return err
 	}
+	return writeFile(file, numberList.ReplaceAllString(string(data), "$1$2$3")+"\n")
+}
+
+func (r *results) save(dir string) error {
 	return errors.Join(
-		writeFile(filepath.Join(dir, "results.json"), numberList.ReplaceAllString(string(data), "$1$2$3")+"\n"),
+		r.write(filepath.Join(dir, "results.json")),
 		writeFile(filepath.Join(dir, "results.md"), r.report()),
 		writeFile(filepath.Join(dir, "chart.svg"), r.chart()))
 }
 
-// publish puts saved results into the documentation.
-func publish(file string) error {
+func load(file string) (*results, error) {
 	data, err := os.ReadFile(file)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	var r results
 	if err := json.Unmarshal(data, &r); err != nil {
-		return fmt.Errorf("%s: %w", file, err)
+		return nil, fmt.Errorf("%s: %w", file, err)
 	}
 	if len(r.Brokers) == 0 {
-		return fmt.Errorf("%s holds no results", file)
+		return nil, fmt.Errorf("%s holds no results", file)
+	}
+	return &r, nil
+}
+
+// publish puts saved results into the documentation.
+func publish(file string) error {
+	r, err := load(file)
+	if err != nil {
+		return err
 	}
 	old, err := os.ReadFile(page)
 	if err != nil {
@@ -61,7 +73,7 @@ func publish(file string) error {
 		}
 		doc = head + begin + "\n" + content + end + tail
 	}
-	return errors.Join(writeFile(page, doc), writeFile(pageChart, r.chart()), writeFile(pageData, string(data)))
+	return errors.Join(writeFile(page, doc), writeFile(pageChart, r.chart()), r.write(pageData))
 }
 
 func writeFile(name, content string) error { return os.WriteFile(name, []byte(content), 0o644) }

@@ -3,7 +3,6 @@ package main
 import (
 	"bufio"
 	"bytes"
-	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -17,7 +16,7 @@ import (
 	"github.com/kloop/kloop/bench/internal/job"
 )
 
-// patience bounds one client process.
+// patience bounds one order to a client.
 const patience = 90 * time.Second
 
 // process is a child that ends when its standard input is closed, and so never
@@ -71,37 +70,70 @@ func (b *bench) build(ctx context.Context) error {
 	return nil
 }
 
-// run gives a client its orders in a new process. It calls ready if the client
-// says that it is.
-func (b *bench) run(ctx context.Context, c client, spec job.Spec, ready func() error) (job.Result, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, patience, fmt.Errorf("it did not finish in %v", patience))
-	defer cancel()
+// worker is a client's process.
+type worker struct {
+	client
+	*process
+	answers *json.Decoder
+}
+
+func (b *bench) hire(ctx context.Context, c client) (*worker, error) {
 	p, err := spawn(exec.CommandContext(ctx, filepath.Join(b.bin, c.program)))
 	if err != nil {
-		return job.Result{}, err
+		return nil, err
 	}
-	spec.Variant = c.variant
-	err = json.NewEncoder(p.stdin).Encode(spec)
-	for answers := json.NewDecoder(p.stdout); err == nil; {
+	return &worker{c, p, json.NewDecoder(p.stdout)}, nil
+}
+
+// do has the worker carry out its orders. It calls ready if the worker says that
+// it is. After an error the worker is gone.
+func (w *worker) do(spec job.Spec, ready func() error) (job.Result, error) {
+	watchdog := time.AfterFunc(patience, func() { _ = w.cmd.Process.Kill() })
+	defer watchdog.Stop()
+	spec.Variant = w.variant
+	err := json.NewEncoder(w.stdin).Encode(spec)
+	for err == nil {
 		var res job.Result
-		if err = answers.Decode(&res); err == nil && !res.Ready {
-			p.stop()
+		if err = w.answers.Decode(&res); err == nil && !res.Ready {
 			return res, nil
 		} else if err == nil {
 			err = ready()
 		}
 	}
-	return job.Result{}, p.failure(cmp.Or(context.Cause(ctx), err))
+	if !watchdog.Stop() {
+		err = fmt.Errorf("no result in %v", patience)
+	}
+	return job.Result{}, w.failure(fmt.Errorf("%s, %s: %w", w.name, spec.Mode, err))
 }
 
-// read is run for a client that reads all of a topic, which is checked.
-func (b *bench) read(ctx context.Context, c client, t *topic, spec job.Spec, ready func() error) (job.Result, error) {
-	res, err := b.run(ctx, c, spec, ready)
-	if err == nil {
-		err = t.verify(res, spec.Deep)
-	}
+// read is do for orders to read all of a topic, which is checked.
+func (w *worker) read(t *topic, spec job.Spec, ready func() error) (job.Result, error) {
+	res, err := w.do(spec, ready)
 	if err != nil {
-		err = fmt.Errorf("%s, %s: %w", c.name, spec.Mode, err)
+		return res, err
 	}
-	return res, err
+	if err := t.verify(res, spec.Deep); err != nil {
+		return res, fmt.Errorf("%s, %s: %w", w.name, spec.Mode, err)
+	}
+	return res, nil
+}
+
+// run is do in a process of its own.
+func (b *bench) run(ctx context.Context, c client, spec job.Spec) (job.Result, error) {
+	w, err := b.hire(ctx, c)
+	if err != nil {
+		return job.Result{}, err
+	}
+	defer w.stop()
+	return w.do(spec, nil)
+}
+
+// read is [worker.read] in a process of its own.
+func (b *bench) read(ctx context.Context, c client, t *topic, spec job.Spec, ready func() error) (job.Result, error) {
+	w, err := b.hire(ctx, c)
+	if err != nil {
+		return job.Result{}, err
+	}
+	defer w.stop()
+	return w.read(t, spec, ready)
 }

@@ -24,20 +24,8 @@ func (b *bench) measure(ctx context.Context, on broker, w workload, out *figures
 	if err := t.fill(ctx, max(int(float64(w.records)*b.plan.scale)/w.partitions, 1)); err != nil {
 		return err
 	}
-	// These reads are not timed. They warm the broker, and check every byte.
-	for _, c := range b.among(floor, kloop, kloopReuse, kloopRun) {
-		spec := t.job(job.Backlog)
-		spec.Deep = true
-		if _, err := b.read(ctx, c, t, spec, nil); err != nil {
-			return err
-		}
-	}
-	for range b.plan.rounds {
-		for _, c := range shuffled(b.clients) {
-			if err := b.backlog(ctx, c, t, out); err != nil {
-				return err
-			}
-		}
+	if err := b.rounds(ctx, b.clients, []*topic{t}, out); err != nil {
+		return err
 	}
 	t.stamp = true
 	for range b.plan.delayRounds {
@@ -53,19 +41,53 @@ func (b *bench) measure(ctx context.Context, on broker, w workload, out *figures
 	return nil
 }
 
-func shuffled(all []client) []client {
+func shuffled[T any](all []T) []T {
 	all = slices.Clone(all)
 	rand.Shuffle(len(all), func(i, j int) { all[i], all[j] = all[j], all[i] })
 	return all
 }
 
-func (b *bench) backlog(ctx context.Context, c client, t *topic, out *figures) error {
+// rounds has the clients take turns at reading. Each keeps its process, so that
+// its heap is that of a running service. A first round, which is not timed,
+// warms clients and broker and checks every byte.
+func (b *bench) rounds(ctx context.Context, readers []client, topics []*topic, out *figures) error {
+	type turn struct {
+		*worker
+		*topic
+	}
+	var turns []turn
+	for _, t := range topics {
+		for _, c := range readers {
+			w, err := b.hire(ctx, c)
+			if err != nil {
+				return err
+			}
+			defer w.stop()
+			spec := t.job(job.Backlog)
+			spec.Deep = true
+			if _, err := w.read(t, spec, nil); err != nil {
+				return err
+			}
+			turns = append(turns, turn{w, t})
+		}
+	}
+	for range b.plan.rounds {
+		for _, next := range shuffled(turns) {
+			if err := b.backlog(next.worker, next.topic, out); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (b *bench) backlog(c *worker, t *topic, out *figures) error {
 	spec := t.job(job.Backlog)
 	spec.Duration = b.plan.readFor
 	if b.profile {
 		spec.Profile = filepath.Join(b.out, fmt.Sprintf("%s-%s.prof", t.name, c.name))
 	}
-	res, err := b.read(ctx, c, t, spec, nil)
+	res, err := c.read(t, spec, nil)
 	if err != nil {
 		return err
 	}
@@ -112,7 +134,7 @@ func (b *bench) delay(ctx context.Context, c client, t *topic, out *figures) err
 		return err
 	}
 	var delays series
-	for _, d := range res.Times {
+	for _, d := range res.Times[len(res.Times)/10:] { // the first ones warm the process
 		delays = append(delays, millis(d))
 	}
 	out.add(t.name, c.name, delayP50, delays.median())

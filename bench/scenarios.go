@@ -75,9 +75,9 @@ func (b *bench) handover(ctx context.Context, on broker, out *figures) error {
 					}
 				}
 			}
-			res, err := b.run(ctx, c, spec, nil)
+			res, err := b.run(ctx, c, spec)
 			if err != nil {
-				return fmt.Errorf("%s, %s: %w", c.name, protocol, err)
+				return fmt.Errorf("%s: %w", protocol, err)
 			}
 			for _, mv := range res.Moves {
 				out.add(string(protocol), c.name, gapMillis, millis(mv.Gap))
@@ -202,9 +202,9 @@ func (b *bench) stallOn(ctx context.Context, on broker, w workload, out *figures
 	for _, c := range b.among(kloop, kloopReuse) {
 		spec := t.job(job.Stall)
 		spec.Duration = b.plan.level
-		res, err := b.run(ctx, c, spec, nil)
+		res, err := b.run(ctx, c, spec)
 		if err != nil {
-			return fmt.Errorf("%s, %s: %w", c.name, w.name, err)
+			return fmt.Errorf("%s: %w", w.name, err)
 		}
 		out.add(w.name, c.name, heapMiB, float64(res.LiveHeap)/mib)
 		out.add(w.name, c.name, batchMiB, float64(inflated)/mib)
@@ -240,14 +240,5 @@ func (b *bench) growth(ctx context.Context, on broker, out *figures) error {
 		}
 		topics = append(topics, t)
 	}
-	for range b.plan.rounds {
-		for _, t := range topics {
-			for _, c := range b.among(kloop) {
-				if err := b.backlog(ctx, c, t, out); err != nil {
-					return err
-				}
-			}
-		}
-	}
-	return nil
+	return b.rounds(ctx, b.among(kloop), topics, out)
 }

@@ -8,8 +8,10 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
+	"log"
 	"os"
 	"runtime/pprof"
 	"time"
@@ -76,30 +78,38 @@ type Result struct {
 	Goroutines int
 	Times      []time.Duration
 	Moves      []Move
+
+	// running is closed after the answer, since some clients wait out a fetch.
+	running *member
 }
 
 // Reader joins the group and gives m every record, in order within each
 // partition. When ctx ends it closes its client and returns nil.
 type Reader func(ctx context.Context, spec Spec, m *Meter) error
 
-// Main takes a Spec from standard input, and prints Results, all as JSON. It
-// exits early if standard input is closed.
+// Main takes Specs from standard input and prints Results, all as JSON. It exits
+// as soon as standard input is closed.
 func Main(read Reader) {
-	if err := serve(read); err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
+	orders := make(chan Spec, 1)
+	go func() {
+		for in := json.NewDecoder(os.Stdin); ; {
+			var spec Spec
+			if err := in.Decode(&spec); errors.Is(err, io.EOF) {
+				os.Exit(0)
+			} else if err != nil {
+				log.Fatalf("this program takes its orders from the benchmark: %v", err)
+			}
+			orders <- spec
+		}
+	}()
+	for spec := range orders {
+		if err := serve(read, spec); err != nil {
+			log.Fatal(err)
+		}
 	}
 }
 
-func serve(read Reader) error {
-	var spec Spec
-	if err := json.NewDecoder(os.Stdin).Decode(&spec); err != nil {
-		return fmt.Errorf("this program is started by the benchmark, which sends its orders: %w", err)
-	}
-	go func() {
-		_, _ = io.Copy(io.Discard, os.Stdin)
-		os.Exit(1)
-	}()
+func serve(read Reader, spec Spec) error {
 	measure, ok := map[Mode]func(Reader, Spec) (Result, error){
 		Backlog: backlog, Delay: delay, Handover: handover, Close: closing, Idle: idle, Stall: stall,
 	}[spec.Mode]
@@ -121,7 +131,10 @@ func serve(read Reader) error {
 	if err != nil {
 		return err
 	}
-	return send(result)
+	if err := send(result); err != nil || result.running == nil {
+		return err
+	}
+	return result.running.stop()
 }
 
 func send(r Result) error { return json.NewEncoder(os.Stdout).Encode(r) }

@@ -53,6 +53,7 @@ func backlog(read Reader, spec Spec) (res Result, err error) {
 		res.Wall += m.last.Sub(m.first)
 		res.Goroutines = max(res.Goroutines, m.goroutines)
 		if time.Since(began) >= spec.Duration {
+			res.running = r
 			res.PeakRSS, err = peakRSS()
 			return res, err
 		}
