@@ -81,7 +81,8 @@ func (e *TopicError) Error() string { return (*fault.Topic)(e).Error() }
 // Unwrap returns Err.
 func (e *TopicError) Unwrap() error { return e.Err }
 
-// BrokerError is a failure to talk to one broker.
+// BrokerError is a failure to talk to one broker, or its refusal for lack of
+// permission.
 type BrokerError struct {
 	Addr string
 	Err  error

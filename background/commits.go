@@ -137,7 +137,7 @@ func (l *Loop) onCommitReply(commit *offsets.Commit, reply wire.Reply) {
 	}
 	for _, e := range out.Refused {
 		if p := l.parts[e.TopicPartition]; p != nil && p.commit == e && reply.Err == nil {
-			l.report(p.sub, nil, "commit "+p.Topic, e.Failure(e.Err))
+			l.report(p.sub, nil, "commit "+p.Topic, e.Failure(fault.DeniedBy(l.coord.addr, e.Err)))
 		}
 	}
 }
@@ -167,6 +167,7 @@ func (l *Loop) sendLookup() bool {
 			if a.Stands() && f.Err == nil && a.Partition.Former == nil {
 				l.parts[a.Partition.TopicPartition].learn(f.Checkpoint)
 			}
+			f.Err = fault.DeniedBy(l.coord.addr, f.Err)
 			l.fetcher.Committed(l.now, a, f)
 		}
 		for _, q := range queries {

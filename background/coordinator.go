@@ -179,7 +179,7 @@ func (l *Loop) findCoordinator() {
 			l.cluster.Suspect(via)
 		}
 		if err != nil {
-			l.notFound(fmt.Errorf("find the coordinator of group %s: %w", l.cfg.Member.Group, err))
+			l.notFound(fmt.Errorf("find the coordinator of group %s: %w", l.cfg.Member.Group, fault.DeniedBy(via, err)))
 			return
 		}
 		c.retry.Reset()

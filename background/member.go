@@ -3,6 +3,7 @@ package background
 import (
 	"slices"
 
+	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/notify"
 	"github.com/kloop/kloop/membership"
 )
@@ -37,7 +38,7 @@ func (l *Loop) hearMember() {
 		l.coord.stale = true
 	}
 	if news.Report != nil {
-		l.reportAll("group", news.Report)
+		l.reportAll("group", fault.DeniedBy(l.coord.addr, news.Report))
 	}
 	if leader, ok := l.member.(membership.Leader); ok {
 		l.serveLeader(leader, news)
@@ -50,7 +51,7 @@ func (l *Loop) hearMember() {
 		l.newMember()
 		l.subscriptionsChanged()
 	case news.Fatal != nil:
-		l.fail(news.Fatal)
+		l.fail(fault.DeniedBy(l.coord.addr, news.Fatal))
 	}
 }
 

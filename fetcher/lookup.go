@@ -194,5 +194,5 @@ func (f *Fetcher) refused(now time.Time, p *Partition, err error) {
 	if !decision {
 		f.cluster.Refresh()
 	}
-	f.Fail(now, p, err, decision)
+	f.Fail(now, p, fault.DeniedBy(f.cluster.Addr(p.leader.Node), err), decision)
 }

@@ -130,7 +130,9 @@ func (c *Cluster) absorb(now time.Time, req *Request, resp *kmsg.MetadataRespons
 	for i := range resp.Topics {
 		t := &resp.Topics[i]
 		if t.Topic != nil && t.ErrorCode != int16(sarama.ErrUnknownTopicOrPartition) {
-			c.topics[*t.Topic] = merge(old[*t.Topic], t)
+			topic := merge(old[*t.Topic], t)
+			topic.Err = fault.DeniedBy(req.Addr, topic.Err)
+			c.topics[*t.Topic] = topic
 		}
 	}
 	for name, t := range c.topics {
