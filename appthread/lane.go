@@ -13,6 +13,8 @@ type task struct {
 	Record
 	buf *buffer.Buf
 	seq uint64 // the order of admission
+	// bytes is the size at admission; a handler may change the headers.
+	bytes int
 }
 
 // lane is a queue of records that must be handled one at a time: those of a

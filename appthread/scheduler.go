@@ -135,8 +135,8 @@ func (s *scheduler) admit(lease *events.Lease, tasks []task) {
 	for i := range tasks {
 		t := &tasks[i]
 		s.seq++
-		t.seq = s.seq
-		f.bytes += t.size()
+		t.seq, t.bytes = s.seq, t.size()
+		f.bytes += t.bytes
 		if key := s.keyOf(t); l == nil || l.key != key {
 			l = s.laneOf(f, key)
 		}
@@ -236,7 +236,7 @@ func (s *scheduler) finish(t *turn) {
 	f.running--
 	f.count -= t.finished
 	for i := range t.finished {
-		f.bytes -= t.tasks[i].size()
+		f.bytes -= t.tasks[i].bytes
 	}
 	if f.count == 0 {
 		s.active--
