@@ -2,6 +2,7 @@ package group_test
 
 import (
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -10,6 +11,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kloop/kloop"
+	"github.com/kloop/kloop/tests/cluster"
 	"github.com/kloop/kloop/tests/kit"
 )
 
@@ -229,12 +231,20 @@ func TestAMovedCoordinatorIsFoundWithTheAssignmentKept(t *testing.T) {
 	})
 }
 
+// samePort tells brokers apart, each of which goes by several host names.
+func samePort(a, b string) bool {
+	return a[strings.LastIndex(a, ":"):] == b[strings.LastIndex(b, ":"):]
+}
+
 // isolateCoordinator makes another broker lead the member's partition, and
 // returns the coordinator's address.
 func isolateCoordinator(m *member) string {
 	fake := m.e.Kfake()
 	require.NoError(m.e.T, fake.MoveTopicPartition(m.topic, 0, (fake.CoordinatorFor(m.e.GroupID)+1)%3))
-	m.awaitHeartbeats(4)
+	leader, before := m.e.Leader(m.topic, 0), len(m.link.Requests())
+	m.e.Await("a fetch from the new leader", func() bool {
+		return slices.ContainsFunc(m.link.Requests()[before:], func(r cluster.Request) bool { return isFetch(r.Body) && samePort(r.Broker, leader) })
+	})
 	return m.e.Coordinator(m.e.GroupID)
 }
 
