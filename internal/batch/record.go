@@ -1,12 +1,16 @@
 package batch
 
-import "math"
+import (
+	"encoding/binary"
+	"math"
+)
 
 // Lengths and offset deltas are judged in their zigzag form, in which an odd
 // number is negative and half of an even one is the value.
 const (
 	zigzagNull = 1
 	badVarint  = math.MaxUint64
+	longVarint = 1 << 14
 )
 
 const (
@@ -48,6 +52,15 @@ func smallVarint(b []byte, p int) (uint64, int) {
 	return badVarint, len(b)
 }
 
+// shortVarint reads a varint of one or two bytes from the low end of a word, and
+// returns its width in bytes. A longer one gives longVarint or more.
+func shortVarint(word uint64) (uint64, int) {
+	if word&0x80 == 0 {
+		return word & 0x7f, 1
+	}
+	return word&0x7f | word>>1&0x7f80, 2
+}
+
 // fits reports whether a zigzag length is neither negative nor above room.
 func fits(length uint64, room int) bool {
 	// The rotation makes a negative length huge.
@@ -62,22 +75,33 @@ func (d *Decoder) Next(s *Scratch, r *Record) bool {
 		return d.nextMessage(r)
 	}
 	for d.left > 0 {
+		// The length, the unused attributes and both deltas nearly always lie in
+		// one word, which saves checking the bounds of each byte.
 		b := d.records
-		v, p := uvarint(b, d.pos)
-		if !fits(v, len(b)-p) || v>>1 < minRecordSize {
+		var start, p int
+		var length, timeDelta, offsetDelta uint64 = longVarint, 0, 0
+		if rest := b[d.pos:]; len(rest) >= 8 {
+			word := binary.LittleEndian.Uint64(rest)
+			var n int
+			length, n = shortVarint(word)
+			start, word = d.pos+n, word>>(8*(n+1)&63)
+			timeDelta, n = shortVarint(word)
+			p, word = start+1+n, word>>(8*n&63)
+			offsetDelta, n = shortVarint(word)
+			p += n
+		}
+		if length|timeDelta|offsetDelta >= longVarint {
+			length, start = uvarint(b, d.pos)
+			timeDelta, p = uvarint(b, start+1)
+			offsetDelta, p = uvarint(b, p)
+		}
+		if !fits(length, len(b)-start) || length>>1 < minRecordSize {
 			return d.malformed("length")
 		}
-		b = b[:p+int(v>>1)]
+		b = b[:start+int(length>>1)]
 
-		v, p = uvarint(b, p+1) // past the attributes, which are unused
-		millis := d.millis
-		if !d.appendTime {
-			millis += int64(v>>1) ^ -int64(v&1)
-		}
-
-		v, p = uvarint(b, p)
-		offset := d.base + int64(v>>1) // an overflow is negative, so below d.next
-		if v&1 != 0 || offset < d.next || offset >= d.end {
+		offset := d.base + int64(offsetDelta>>1) // an overflow is negative, so below d.next
+		if offsetDelta&1 != 0 || offset < d.next || offset >= d.end || p > len(b) {
 			return d.malformed("offset")
 		}
 		d.pos = len(b)
@@ -87,13 +111,18 @@ func (d *Decoder) Next(s *Scratch, r *Record) bool {
 			continue
 		}
 		r.Offset, r.LeaderEpoch = offset, d.epoch
+		millis := d.millis
+		if !d.appendTime {
+			millis += int64(timeDelta>>1) ^ -int64(timeDelta&1)
+		}
 		if millis >= 0 {
 			r.Timestamp = sinceEpoch(uint64(millis))
 		} else {
 			r.Timestamp = timestamp(millis)
 		}
 
-		switch v, p = smallVarint(b, p); {
+		v, p := smallVarint(b, p)
+		switch {
 		case v == zigzagNull:
 			r.Key = nil
 		case fits(v, len(b)-p):
@@ -103,7 +132,16 @@ func (d *Decoder) Next(s *Scratch, r *Record) bool {
 			return d.malformed("key")
 		}
 
-		switch v, p = uvarint(b, p); {
+		v, width := longVarint, 0
+		if rest := b[p:]; len(rest) >= 2 {
+			v, width = shortVarint(uint64(binary.LittleEndian.Uint16(rest)))
+		}
+		if v < longVarint {
+			p += width
+		} else {
+			v, p = uvarint(b, p)
+		}
+		switch {
 		case fits(v, len(b)-p):
 			end := p + int(v>>1)
 			r.Value, p = b[p:end:end], end
