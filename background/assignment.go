@@ -22,6 +22,7 @@ type former struct {
 	fetcher.Former
 	id      kafka.TopicID
 	deleted bool
+	share   *fetcher.Share // stands for the subscription, without keeping it in memory
 }
 
 // change is a rebalance that is under way, for the hooks.
@@ -133,7 +134,7 @@ func (l *Loop) grant(sub *subscription, tp kafka.TopicPartition, key membership.
 	}
 	if was, ok := l.former[tp]; ok && (metadata.Differ(was.id, id) || was.deleted && id == kafka.TopicID{}) {
 		// A position that a new Assign has chosen is meant for the new topic.
-		if spec.Fresh || from.Kind == kafka.AtCommitted {
+		if spec.Fresh || was.share == sub.share || from.Kind == kafka.AtCommitted {
 			spec.Former = &was.Former
 		}
 	}
@@ -158,7 +159,7 @@ func (l *Loop) grant(sub *subscription, tp kafka.TopicPartition, key membership.
 func (l *Loop) remove(p *partition) {
 	if reached := p.lease.Progress(0).Reached; reached >= 0 {
 		was := fetcher.Former{Position: reached, Committed: p.commit.Committed.Offset}
-		l.former[p.TopicPartition] = former{was, p.fetch.TopicID, p.deleted}
+		l.former[p.TopicPartition] = former{was, p.fetch.TopicID, p.deleted, p.sub.share}
 	}
 	if done := p.commit.Done; l.assigns && done.Offset >= 0 {
 		// Should the topic turn out to be there after all, reading goes on from here.
