@@ -41,6 +41,31 @@ func TestLeaderChangesNeitherSkipNorRepeatARecord(t *testing.T) {
 	})
 }
 
+func TestABrokerThatJoinsOrLeavesTheClusterIsFollowed(t *testing.T) {
+	inFakeGroup(t, func(t *testing.T, e *env) {
+		topic := e.filled(1, 2)
+		var w witness
+		r := e.read(e.Subscribe(e.member(), topic, w.listen()))
+		r.expect(topic, offsets{0: {0, 1}})
+
+		node, _, err := e.Kfake().AddNode(-1, 0)
+		require.NoError(t, err)
+		require.NoError(t, e.Kfake().MoveTopicPartition(topic, 0, node))
+		e.Fill(topic, 2)
+		r.expect(topic, offsets{0: {2, 3}})
+
+		added := e.Leader(topic, 0)
+		require.NoError(t, e.Kfake().RemoveNode(node))
+		e.link.Refuse(added)
+		e.Fill(topic, 2)
+		r.expect(topic, offsets{0: {4, 5}})
+		dials := e.link.Dials()
+		e.requireCalm()
+		require.Less(t, e.link.Dials()-dials, 5, "the broker that left is still being dialled")
+		w.requireGaps(t)
+	})
+}
+
 func TestALeaderHintWinsOverStaleMetadata(t *testing.T) {
 	aloneOnFake(t, func(t *testing.T, e *env) {
 		e.NeedVersion("3.7")

@@ -3,6 +3,7 @@ package reading
 import (
 	"context"
 	"errors"
+	"slices"
 	"testing"
 	"time"
 
@@ -107,6 +108,48 @@ func TestRetentionThatEmptiesAPausedPartitionIsAGap(t *testing.T) {
 		require.NoError(t, c.Close())
 		require.Equal(t, e.EndOffsets(topic), e.Committed(e.GroupID, topic), "the next owner would meet the same gap")
 	}, cluster.Nodes(1))
+}
+
+func TestAGapComesAfterTheRecordsFetchedBeforeItAndCommitsNoneOfThem(t *testing.T) {
+	inGroup(t, func(t *testing.T, e *env) {
+		topic := e.filled(1, 5)
+		c := e.member(kloop.WithMaxPollRecords(1))
+		var w witness
+		sub := e.Subscribe(c, topic, w.listen(), kloop.WithManualMarks())
+		recs := e.Poll(sub, 1)
+
+		e.Await("a fetch past the buffer", func() bool { return slices.Contains(e.tap.asked(part(topic, 0)), 5) })
+		e.link.Refuse()
+		e.Fill(topic, 5)
+		e.DeleteRecords(topic, 0, 8)
+		e.link.Heal()
+		e.awaitGate(c, part(topic, 0), kloop.GateGap)
+		recs = append(recs, e.Poll(sub, 4)...)
+		w.requireGaps(t)
+		recs = append(recs, e.Poll(sub, 2)...)
+		requireFilled(t, offsets{0: {0, 1, 2, 3, 4, 8, 9}}, recs)
+		w.requireGaps(t, gap(topic, 0, 5, 8, kloop.ErrRetention))
+
+		require.NoError(t, c.Commit(e.Context(), recs[2]))
+		require.Equal(t, map[int32]int64{0: 3}, e.Committed(e.GroupID, topic))
+		require.NoError(t, c.Commit(e.Context(), recs[4]))
+		require.Equal(t, map[int32]int64{0: 8}, e.Committed(e.GroupID, topic))
+	})
+}
+
+func TestSeekToTheCommittedOffsetFallsBackOnThePolicyAndCommitsNothing(t *testing.T) {
+	inGroup(t, func(t *testing.T, e *env) {
+		topic := e.filled(1, 5)
+		c := e.member(kloop.WithOffsetReset(kloop.ResetLatest))
+		e.read(e.Subscribe(c, topic, kloop.WithListener(kloop.Listener{
+			OnAssigned: func(ctx context.Context, tps []kloop.TopicPartition) error {
+				return c.Seek(ctx, tps[0], kloop.AtCommitted())
+			},
+		})))
+		e.awaitPosition(c, part(topic, 0), 5)
+		require.NoError(t, c.Close())
+		require.Empty(t, e.Committed(e.GroupID, topic))
+	})
 }
 
 func TestAnOffsetFoundByThePolicyIsCommittedSoLatestIsLookedUpOnce(t *testing.T) {

@@ -18,6 +18,8 @@ import (
 // opener is a way to begin reading one topic.
 type opener = func(*env, *kloop.Consumer, string, ...kloop.SubscribeOption) *kloop.Subscription
 
+var openers = map[string]opener{"name": (*env).Subscribe, "pattern": (*env).pattern, "Assign": (*env).assignAll}
+
 // recreate replaces a topic of one partition while the consumer cannot hear.
 func (e *env) recreate(topic string, records int) {
 	e.link.BlackHole()
@@ -106,6 +108,29 @@ func TestADeletedTopicIsRevokedWithNoCommitAndNoSpin(t *testing.T) {
 		r.expect(doomed, offsets{0: span(0, 8)})
 		r.expect(kept, offsets{0: {5}})
 	})
+}
+
+func TestATopicThatWasSeenToGoIsReadFromItsStartOnAnyBroker(t *testing.T) {
+	for name, open := range openers {
+		t.Run(name, func(t *testing.T) {
+			inGroup(t, func(t *testing.T, e *env) {
+				topic := e.filled(1, 5)
+				var w witness
+				c := e.member()
+				r := e.read(open(e, c, topic, w.listen()))
+				require.NoError(t, c.Commit(e.Context(), r.expect(topic, offsets{0: span(0, 5)})...))
+
+				e.DeleteTopic(topic)
+				e.AwaitStatus(c, "the topic to go", func(s kloop.Status) bool { return len(s.Partitions) == 0 })
+				e.link.BlackHole()
+				e.CreateTopic(topic, 1)
+				e.Fill(topic, 8)
+				e.link.Heal()
+				r.expect(topic, offsets{0: span(0, 8)})
+				w.requireGaps(t, gap(topic, 0, 5, 0, kloop.ErrTopicRecreated))
+			})
+		})
+	}
 }
 
 func TestAddedPartitionsAreAssignedAndRead(t *testing.T) {
@@ -209,7 +234,7 @@ func TestATopicIDThatMetadataLacksHoldsUpNothingElse(t *testing.T) {
 }
 
 func TestOneStaleMetadataReplyNeitherRepeatsNorSkipsARecord(t *testing.T) {
-	for name, open := range map[string]opener{"name": (*env).Subscribe, "pattern": (*env).pattern, "Assign": (*env).assignAll} {
+	for name, open := range openers {
 		t.Run(name, func(t *testing.T) {
 			inFakeGroup(t, func(t *testing.T, e *env) {
 				topic := e.filled(1, 5)
