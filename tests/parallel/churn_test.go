@@ -20,6 +20,8 @@ import (
 	"github.com/kloop/kloop/tests/kit"
 )
 
+var quickHeartbeats = kloop.WithHeartbeatInterval(200 * time.Millisecond)
+
 // eachStrategy runs test as kit.Run does, and under the classic protocol with
 // both eager and cooperative rebalances.
 func eachStrategy(t *testing.T, test func(*testing.T, *kit.Env, kloop.Option)) {
@@ -121,7 +123,7 @@ func TestEachKeyIsHandledInOrderAndOnceWhileMembersComeAndGo(t *testing.T) {
 
 		for _, joins := range []bool{true, true, true, false, true, false, false} {
 			if joins {
-				c, id := e.Consumer(strategy), len(runs)
+				c, id := e.Consumer(strategy, quickHeartbeats), len(runs)
 				sub := e.Subscribe(c, topic)
 				members = append(members, c)
 				runs = append(runs, spawn(e, func(ctx context.Context) error {
@@ -185,7 +187,7 @@ func TestShuffledMarksAcrossRebalancesNeverMoveACommitBack(t *testing.T) {
 		var links []*cluster.Link
 		newMember := func() *kloop.Consumer {
 			links = append(links, e.Link())
-			return e.Consumer(strategy, kloop.WithDialer(links[len(links)-1].Dial), kloop.WithAutoCommit(100*time.Millisecond))
+			return e.Consumer(strategy, quickHeartbeats, kloop.WithDialer(links[len(links)-1].Dial), kloop.WithAutoCommit(100*time.Millisecond))
 		}
 		watch := func(what string, done func() bool) {
 			e.Await(what, func() bool {

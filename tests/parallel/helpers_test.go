@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"flag"
 	"fmt"
 	"os"
 	"runtime"
@@ -25,6 +26,12 @@ import (
 func TestMain(m *testing.M) {
 	if spec := os.Getenv(victimEnv); spec != "" {
 		os.Exit(runVictim(spec))
+	}
+	if cluster.IsReal() {
+		// The tests mostly wait for the broker. The command line still overrides this.
+		if err := flag.Set("test.parallel", "48"); err != nil {
+			panic(err)
+		}
 	}
 	goleak.VerifyTestMain(m)
 }

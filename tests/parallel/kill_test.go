@@ -52,7 +52,7 @@ func runVictim(spec string) int {
 
 func (v victim) run(ctx context.Context) error {
 	c, err := kloop.NewConsumer(v.Brokers, kloop.WithGroup(v.Group), kloop.WithProtocol(v.Protocol),
-		kloop.WithAutoCommit(10*time.Millisecond), kloop.WithSessionTimeout(victimSession), kloop.WithHeartbeatInterval(200*time.Millisecond))
+		kloop.WithAutoCommit(10*time.Millisecond), kloop.WithSessionTimeout(victimSession), quickHeartbeats)
 	if err != nil {
 		return err
 	}
@@ -111,7 +111,7 @@ func TestNoRecordIsMissedAfterAMemberIsKilled(t *testing.T) {
 				e.SetSessionTimeout(e.GroupID, victimSession)
 			}
 			topic, killed, survived := e.Topic(partitions), newJournal(e), newJournal(e)
-			survivor := e.Consumer(kloop.WithHeartbeatInterval(200 * time.Millisecond))
+			survivor := e.Consumer(quickHeartbeats)
 			running := run(e, e.Subscribe(survivor, topic), survived.handle, kloop.WithWorkers(64), byKey)
 			kill := startVictim(e, topic, killed)
 			e.AwaitGroup(e.GroupID, func(g cluster.Group) bool {
