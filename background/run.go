@@ -35,7 +35,7 @@ func run(l *Loop, pool *wire.Pool) {
 			set = wakeAt
 		}
 		select {
-		case <-l.port.Wait(l.starved()):
+		case <-l.Wait():
 		case <-timer.C:
 			set = time.Time{}
 		}
@@ -46,3 +46,6 @@ func run(l *Loop, pool *wire.Pool) {
 	pool.Close()
 	l.Exit()
 }
+
+// Wait returns the channel that says when events call for another Turn.
+func (l *Loop) Wait() <-chan struct{} { return l.port.Wait(l.starved()) }

@@ -164,7 +164,7 @@ func (w *world) background(job func(context.Context)) (stop func()) {
 
 func (w *world) newProducer() *kgo.Client {
 	client, err := kgo.NewClient(kgo.SeedBrokers(w.Brokers()...), kgo.RecordPartitioner(kgo.ManualPartitioner()),
-		kgo.MetadataMinAge(200*time.Millisecond), kgo.MetadataMaxAge(2*time.Second), kgo.DisableClientMetrics())
+		kgo.UnknownTopicRetries(-1), kgo.MetadataMinAge(200*time.Millisecond), kgo.MetadataMaxAge(2*time.Second), kgo.DisableClientMetrics())
 	if err != nil {
 		panic(err) // only for bad options
 	}

@@ -1,0 +1,44 @@
+package offsets
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+func TestMemoryGrowsWithHolesNotWithAcks(t *testing.T) {
+	var tracker Tracker
+	// Every third offset is compacted away. Two records stay unfinished.
+	const last = 300_000
+	from := int64(0)
+	for offset := int64(0); offset < last; offset++ {
+		if offset%3 == 2 {
+			continue
+		}
+		if offset != 3 && offset != 1000 {
+			tracker.Ack(from, offset+1)
+		}
+		from = offset + 1
+	}
+	require.EqualValues(t, 2, tracker.Done())
+	require.Len(t, tracker.acked, 2)
+
+	tracker.Ack(1000, 1001)
+	require.EqualValues(t, 2, tracker.Done())
+	tracker.Ack(2, 4)
+	require.Equal(t, from, tracker.Done())
+	require.Empty(t, tracker.acked)
+}
+
+func TestAcksJoinUpAfterDoneWasMovedBack(t *testing.T) {
+	var tracker Tracker
+	tracker.Mark(10)
+	tracker.Replace(3)
+	tracker.Ack(11, 12)
+	require.EqualValues(t, 3, tracker.Done())
+	tracker.Ack(10, 11)
+	require.EqualValues(t, 12, tracker.Done())
+}
