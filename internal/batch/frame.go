@@ -4,6 +4,8 @@ import (
 	"encoding/binary"
 	"hash/crc32"
 	"math"
+
+	"github.com/kloop/kloop/internal/crc32c"
 )
 
 // Byte positions that all formats share.
@@ -41,8 +43,6 @@ const (
 
 	noEpoch = -1
 )
-
-var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
 func int32At(b []byte, at int) int32 { return int32(binary.BigEndian.Uint32(b[at:])) }
 func int64At(b []byte, at int) int64 { return int64(binary.BigEndian.Uint64(b[at:])) }
@@ -97,7 +97,7 @@ func readFrame(data []byte, floor int64) (frame, error) {
 func checkCRC(b []byte, offset int64) error {
 	var stored, computed uint32
 	if b[magicAt] == magicV2 {
-		stored, computed = binary.BigEndian.Uint32(b[crcAt:]), crc32.Checksum(b[attributesAt:], castagnoli)
+		stored, computed = binary.BigEndian.Uint32(b[crcAt:]), crc32c.Checksum(b[attributesAt:])
 	} else {
 		stored, computed = binary.BigEndian.Uint32(b[prefixSize:]), crc32.ChecksumIEEE(b[magicAt:])
 	}

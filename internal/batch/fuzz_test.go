@@ -50,7 +50,7 @@ func resealed(data []byte) []byte {
 		case f.size == 0:
 			return data
 		case rest[magicAt] == magicV2:
-			binary.BigEndian.PutUint32(rest[crcAt:], crc32.Checksum(rest[attributesAt:f.size], castagnoli))
+			binary.BigEndian.PutUint32(rest[crcAt:], crc32.Checksum(rest[attributesAt:f.size], crc32.MakeTable(crc32.Castagnoli)))
 		default:
 			binary.BigEndian.PutUint32(rest[prefixSize:], crc32.ChecksumIEEE(rest[magicAt:f.size]))
 		}

@@ -3,7 +3,6 @@ package main
 import (
 	"encoding/binary"
 	"fmt"
-	"hash/crc32"
 	"unsafe"
 
 	"github.com/klauspost/compress/s2"
@@ -11,6 +10,7 @@ import (
 	"github.com/pierrec/lz4/v4"
 
 	"github.com/kloop/kloop/bench/internal/job"
+	"github.com/kloop/kloop/internal/crc32c" //nolint:depguard // a slower CRC than kloop's would flatter kloop
 )
 
 // Byte positions in a record batch.
@@ -30,8 +30,6 @@ const (
 	maxInflated  = 1 << 20
 )
 
-var castagnoli = crc32.MakeTable(crc32.Castagnoli)
-
 type walker struct {
 	inflated [maxInflated]byte
 	zstd     *zstd.Decoder
@@ -47,7 +45,7 @@ func (w *walker) walk(data []byte, partition int32, next *int64, m *job.Meter) e
 		batch := data[:size]
 		data = data[size:]
 		base, count := int64(binary.BigEndian.Uint64(batch)), int(binary.BigEndian.Uint32(batch[countAt:]))
-		if crc32.Checksum(batch[attributesAt:], castagnoli) != binary.BigEndian.Uint32(batch[crcAt:]) {
+		if crc32c.Checksum(batch[attributesAt:]) != binary.BigEndian.Uint32(batch[crcAt:]) {
 			return fmt.Errorf("partition %d has a bad CRC at offset %d", partition, base)
 		}
 		b, err := w.inflate(batch[attributesAt+1]&7, batch[recordsAt:])
