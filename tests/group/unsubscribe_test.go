@@ -2,6 +2,7 @@ package group_test
 
 import (
 	"context"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -19,7 +20,9 @@ func TestCloseJoinsACancelledUnsubscribe(t *testing.T) {
 	each(t, kit.Run, steps, func(t *testing.T, e *kit.Env, step int) {
 		var m *member
 		inCallback := newBarrier(e)
-		m = join(e, filled(e, 1, 10), setup{manual: true, opts: with(noTimedCommit()), on: kloop.Listener{
+		var revocations atomic.Int64
+		hooks := kloop.WithHooks(kloop.Hooks{OnRebalance: func(r kloop.Rebalance) { revocations.Add(int64(r.Revoked)) }})
+		m = join(e, filled(e, 1, 10), setup{manual: true, opts: with(noTimedCommit(), hooks), on: kloop.Listener{
 			OnRevoked: func(context.Context, []kloop.TopicPartition) error {
 				inCallback.hold()
 				return m.Mark(m.records.all()...)
@@ -52,6 +55,7 @@ func TestCloseJoinsACancelledUnsubscribe(t *testing.T) {
 		require.Equal(t, []kind{assigned, revoked}, m.kinds())
 		m.requireLeft(offsets{0: 4})
 		require.Equal(t, []int64{4}, m.commitsOf(0))
+		require.EqualValues(t, 1, revocations.Load(), "Close began a revocation of its own")
 		require.Empty(t, m.logs.all())
 	})
 }
