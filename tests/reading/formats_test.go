@@ -150,7 +150,7 @@ func TestACorruptBatchIsReportedAndNeverSkipped(t *testing.T) {
 				c := e.member()
 				r := e.readPastErrors(e.assignAll(c, topic))
 
-				require.Equal(t, int64(3), requirePartitionError(t, r.firstError(), part(topic, 0), kloop.ErrCorrupt).Offset)
+				require.Equal(t, int64(3), requirePartitionError(t, r.firstError(), part(topic, 0), kloop.ErrCorrupt))
 				r.expect(topic, offsets{0: span(0, 3), 1: span(0, 10)})
 				require.NoError(t, c.Commit(e.Context()))
 				require.Equal(t, int64(3), e.Committed(e.GroupID, topic)[0])
@@ -189,7 +189,7 @@ func TestPollReturnsTheRecordsBeforeACorruptOneAndThenTheError(t *testing.T) {
 		requireFilled(t, offsets{0: span(0, 9)}, e.Poll(sub, 9))
 		recs, err := sub.Poll(e.Context())
 		require.Empty(t, recs)
-		require.Equal(t, int64(9), requirePartitionError(t, err, part(topic, 0), kloop.ErrCorrupt).Offset)
+		require.Equal(t, int64(9), requirePartitionError(t, err, part(topic, 0), kloop.ErrCorrupt))
 
 		repair()
 		e.readPastErrors(sub).expect(topic, offsets{0: {9}})
@@ -206,7 +206,7 @@ func TestABatchThatInflatesPastTheLimitIsReportedAndNeverSkipped(t *testing.T) {
 				c := e.loner(kloop.WithMaxBatchBytes(100 << 10))
 				r := e.readPastErrors(e.assignAll(c, topic))
 
-				require.Equal(t, int64(2), requirePartitionError(t, r.firstError(), part(topic, 0), kloop.ErrBatchTooLarge).Offset)
+				require.Equal(t, int64(2), requirePartitionError(t, r.firstError(), part(topic, 0), kloop.ErrBatchTooLarge))
 				r.expect(topic, offsets{0: span(0, 2)})
 				require.NoError(t, c.Seek(e.Context(), part(topic, 0), kloop.AtOffset(3)))
 				r.expect(topic, offsets{0: span(3, 5)})

@@ -27,7 +27,7 @@ import (
 func TestMain(m *testing.M) {
 	// On real Kafka the tests mostly wait, so more of them fit than there are cores.
 	if cluster.IsReal() {
-		if err := flag.Set("test.parallel", "8"); err != nil {
+		if err := flag.Set("test.parallel", "16"); err != nil {
 			log.Fatal(err)
 		}
 	}

@@ -124,14 +124,15 @@ func (r *reader) running() bool {
 	}
 }
 
-func requirePartitionError(t *testing.T, err error, tp kloop.TopicPartition, cause error) *kloop.PartitionError {
+// requirePartitionError returns the offset that the error names.
+func requirePartitionError(t *testing.T, err error, tp kloop.TopicPartition, cause error) int64 {
 	t.Helper()
 	require.ErrorIs(t, err, cause)
 	var typed *kloop.PartitionError
 	require.ErrorAs(t, err, &typed)
 	require.Equal(t, tp, typed.TopicPartition)
 	require.ErrorContains(t, err, tp.String())
-	return typed
+	return typed.Offset
 }
 
 // witness notes what a listener hears.
