@@ -47,6 +47,10 @@ func (r Record) Clone() Record {
 func exportRecord(r *appthread.Record) *Record { return (*Record)(unsafe.Pointer(r)) }
 func importRecord(r *Record) *appthread.Record { return (*appthread.Record)(unsafe.Pointer(r)) }
 
+func importYield(yield func(Record, error) bool) func(appthread.Record, error) bool {
+	return *(*func(appthread.Record, error) bool)(unsafe.Pointer(&yield))
+}
+
 func exportRecords(recs []appthread.Record) []Record {
 	return unsafe.Slice(exportRecord(unsafe.SliceData(recs)), len(recs))
 }

@@ -30,9 +30,7 @@ func (s *Subscription) Records(ctx context.Context) iter.Seq2[Record, error] {
 			yield(Record{}, err)
 			return
 		}
-		s.sub.Records(ctx,
-			func(r *appthread.Record) bool { return yield(*exportRecord(r), nil) },
-			func(err error) bool { return yield(Record{}, export(err)) })
+		s.sub.Records(ctx, importYield(yield), func(err error) bool { return yield(Record{}, export(err)) })
 	}
 }
 

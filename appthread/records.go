@@ -2,9 +2,9 @@ package appthread
 
 import "context"
 
-// Records is the loop behind the root package's Records. yield gets a record,
-// and fail an error; either ends the loop by returning false.
-func (s *Subscription) Records(ctx context.Context, yield func(*Record) bool, fail func(error) bool) {
+// Records is the loop behind the root package's Records. yield gets a record
+// and nil, and fail an error; either ends the loop by returning false.
+func (s *Subscription) Records(ctx context.Context, yield func(Record, error) bool, fail func(error) bool) {
 	r, err := s.enter(ctx)
 	if err != nil {
 		fail(err)
@@ -25,12 +25,13 @@ func (s *Subscription) Records(ctx context.Context, yield func(*Record) bool, fa
 		if r.interrupted() && !r.proceed(fail) {
 			return
 		}
-		if !src.next(&rec) {
+		// next would try the open chunk too, but this saves a call for each record.
+		if c := src.chunk; (c == nil || !src.take(c.Lease, &rec)) && !src.next(&rec) {
 			r.idle()
 			continue
 		}
 		inBody = true
-		if !yield(&rec) {
+		if !yield(rec, nil) {
 			return
 		}
 		inBody = false
