@@ -40,6 +40,7 @@ type dispatcher struct {
 	inline  *turn // nil with several workers
 	tasks   []task
 	timer   *time.Timer
+	headers rotation
 }
 
 // Run hands records to cfg.Handle until the stream ends or something fails.
@@ -129,6 +130,9 @@ func (d *dispatcher) fill() bool {
 	d.sched.admit(lease, d.tasks)
 	clear(d.tasks)
 	d.tasks = d.tasks[:0]
+	if d.cfg.Reuse && d.headers.due(d.sched) {
+		src.scratch.Rotate()
+	}
 	return true
 }
 

@@ -30,8 +30,8 @@ type Scratch struct {
 	// its Headers only until Recycle. Without it, records live for ever.
 	ReadCommitted, Reuse bool
 
-	slab []Header
-	used int // how much of slab has been handed out
+	slab, resting []Header
+	used          int // how much of slab has been handed out
 
 	keys   map[string]string
 	recent [recentKeys]string // by position: most records repeat the keys of the last
@@ -46,6 +46,14 @@ type Scratch struct {
 func (s *Scratch) Recycle() {
 	if s.Reuse {
 		s.used = 0
+	}
+}
+
+// Rotate is Recycle for a reader that always has some records out. It declares
+// that the Headers slices handed out before the previous Rotate are dead.
+func (s *Scratch) Rotate() {
+	if s.Reuse {
+		s.slab, s.resting, s.used = s.resting, s.slab, 0
 	}
 }
 
