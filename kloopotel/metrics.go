@@ -1,0 +1,153 @@
+package kloopotel
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/metric"
+	semconv "go.opentelemetry.io/otel/semconv/v1.45.0"
+	"go.opentelemetry.io/otel/semconv/v1.45.0/messagingconv"
+
+	"github.com/kloop/kloop"
+)
+
+const (
+	changeKey = attribute.Key("kloop.rebalance.change")
+	causeKey  = attribute.Key("kloop.gap.cause")
+)
+
+var (
+	// operationBuckets are those that the conventions advise.
+	operationBuckets = metric.WithExplicitBucketBoundaries(.005, .01, .025, .05, .075, .1, .25, .5, .75, 1, 2.5, 5, 7.5, 10)
+	// rebalanceBuckets reach the default max poll interval, which bounds a revocation.
+	rebalanceBuckets = metric.WithExplicitBucketBoundaries(.01, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+)
+
+type instruments struct {
+	records, bytes, moved, refused, gaps, skipped metric.Int64Counter
+	commits, processing, rebalances               metric.Float64Histogram
+	lag, buffered, partitions, ready              metric.Int64ObservableGauge
+}
+
+func (in *instruments) create(meter metric.Meter) error {
+	var errs []error
+	counter := func(name, unit, about string) metric.Int64Counter {
+		made, err := meter.Int64Counter(name, metric.WithUnit(unit), metric.WithDescription(about))
+		errs = append(errs, err)
+		return made
+	}
+	seconds := func(name, about string, buckets metric.HistogramOption) metric.Float64Histogram {
+		made, err := meter.Float64Histogram(name, metric.WithUnit("s"), metric.WithDescription(about), buckets)
+		errs = append(errs, err)
+		return made
+	}
+	gauge := func(name, unit, about string) metric.Int64ObservableGauge {
+		made, err := meter.Int64ObservableGauge(name, metric.WithUnit(unit), metric.WithDescription(about))
+		errs = append(errs, err)
+		return made
+	}
+	var (
+		consumed  messagingconv.ClientConsumedMessages
+		operation messagingconv.ClientOperationDuration
+		process   messagingconv.ProcessDuration
+	)
+	*in = instruments{
+		records:    counter(consumed.Name(), consumed.Unit(), consumed.Description()),
+		commits:    seconds(operation.Name(), operation.Description(), operationBuckets),
+		processing: seconds(process.Name(), process.Description(), operationBuckets),
+
+		bytes:      counter("kloop.consumed.size", "By", "Size of the keys and values that were delivered to the application."),
+		rebalances: seconds("kloop.rebalance.duration", "Duration of a change of the assignment.", rebalanceBuckets),
+		moved:      counter("kloop.rebalance.partitions", "{partition}", "Partitions that were assigned, revoked or lost."),
+		refused:    counter("kloop.marks.refused", "{message}", "Records that were marked after their lease had ended."),
+		gaps:       counter("kloop.gaps", "{gap}", "Jumps of a partition's position."),
+		skipped:    counter("kloop.gap.skipped", "{offset}", "Offsets that forward jumps passed over."),
+
+		lag:        gauge("kloop.lag", "{offset}", "Distance from the oldest record that is not done to the end of the partition."),
+		buffered:   gauge("kloop.buffer.usage", "By", "Fetched data that counts against the buffer budget."),
+		partitions: gauge("kloop.partitions", "{partition}", "Partitions that the consumer owns."),
+		ready:      gauge("kloop.ready", "{consumer}", "1 if the consumer's status is ready, else 0."),
+	}
+	return errors.Join(errs...)
+}
+
+// Hooks returns the hooks that count records, bytes, commits, rebalances, refused
+// marks and gaps.
+func (t *Telemetry) Hooks() kloop.Hooks {
+	ctx := context.Background()
+	return kloop.Hooks{
+		OnRecords: func(tp kloop.TopicPartition, records, bytes int) {
+			attrs := t.at(tp, semconv.MessagingOperationName("poll"))
+			t.records.Add(ctx, int64(records), attrs)
+			t.bytes.Add(ctx, int64(bytes), attrs)
+		},
+		OnCommit: func(took time.Duration, err error) {
+			attrs := []attribute.KeyValue{semconv.MessagingOperationName("commit"), semconv.MessagingOperationTypeSettle}
+			if err != nil {
+				attrs = append(attrs, errorType(err))
+			}
+			t.commits.Record(ctx, took.Seconds(), t.with(attrs...))
+		},
+		OnRebalance: func(r kloop.Rebalance) {
+			t.rebalances.Record(ctx, r.Took.Seconds(), t.with())
+			t.moved.Add(ctx, int64(r.Assigned), t.with(changeKey.String("assigned")))
+			t.moved.Add(ctx, int64(r.Revoked), t.with(changeKey.String("revoked")))
+			t.moved.Add(ctx, int64(r.Lost), t.with(changeKey.String("lost")))
+		},
+		OnRefusedMark: func(tp kloop.TopicPartition, records int) { t.refused.Add(ctx, int64(records), t.at(tp)) },
+		OnGap: func(gap kloop.Gap) {
+			attrs := t.at(gap.TopicPartition, causeKey.String(causeName(gap.Cause)))
+			t.gaps.Add(ctx, 1, attrs)
+			t.skipped.Add(ctx, max(gap.To-gap.From, 0), attrs)
+		},
+	}
+}
+
+func causeName(cause error) string {
+	switch {
+	case errors.Is(cause, kloop.ErrRetention):
+		return "retention"
+	case errors.Is(cause, kloop.ErrTruncated):
+		return "truncated"
+	case errors.Is(cause, kloop.ErrPastEnd):
+		return "past_end"
+	case errors.Is(cause, kloop.ErrTopicRecreated):
+		return "topic_recreated"
+	}
+	return "_OTHER"
+}
+
+// Observe reports lag, buffer use, the number of partitions and readiness from
+// [kloop.Consumer.Status] at each collection, which costs no request. A closed
+// consumer is reported as not ready until the registration is unregistered.
+func (t *Telemetry) Observe(c *kloop.Consumer) (metric.Registration, error) {
+	if c == nil {
+		return nil, errors.New("kloopotel: the consumer is nil")
+	}
+	registration, err := t.meter.RegisterCallback(func(ctx context.Context, o metric.Observer) error {
+		status, err := c.Status(ctx)
+		if err != nil && !errors.Is(err, kloop.ErrClosed) {
+			return err
+		}
+		common, ready := t.with(), int64(0)
+		if status.Ready {
+			ready = 1
+		}
+		o.ObserveInt64(t.ready, ready, common)
+		o.ObserveInt64(t.buffered, int64(status.BufferedBytes), common)
+		o.ObserveInt64(t.partitions, int64(len(status.Partitions)), common)
+		for _, p := range status.Partitions {
+			if p.Lag >= 0 {
+				o.ObserveInt64(t.lag, p.Lag, t.at(p.TopicPartition))
+			}
+		}
+		return nil
+	}, t.ready, t.buffered, t.partitions, t.lag)
+	if err != nil {
+		return nil, fmt.Errorf("kloopotel: %w", err)
+	}
+	return registration, nil
+}
