@@ -71,7 +71,7 @@ func (c *Checker) checkPlace(m *member, k *call) {
 		names = []Partition{k.Partition}
 	}
 	for _, name := range names {
-		if s := m.seat(name); s.held > 0 && s.tenure != nil && s.tenure.sub == k.Sub {
+		if sub.held[name] > 0 {
 			c.fail(CallbackPlace, &k.Event, "a record of %v is held", name)
 		}
 	}
@@ -129,6 +129,10 @@ func (c *Checker) finishFor(s *seat, name Partition, k *call, e *Event) {
 	}
 	t := s.tenure
 	switch {
+	case k.Op.isCallback() && slices.Contains(s.displaced, k.Sub):
+		if k.Op != OnAssigned || e.Err != "" {
+			s.displaced = slices.DeleteFunc(s.displaced, func(sub string) bool { return sub == k.Sub })
+		}
 	case t == nil:
 	case k.Op == OnAssigned && e.Err == "":
 		t.announced = true

@@ -42,7 +42,7 @@ func (c *Checker) deliver(e *Event) {
 	m, p := c.member(e.Member), c.partition(e.Partition)
 	s, r := m.seat(e.Partition), e.span()
 	if !e.Polled {
-		s.held++
+		m.sub(e.Sub).held[e.Partition]++
 	}
 	if e.Era >= p.era {
 		p.seen.add(r)
@@ -151,9 +151,9 @@ func (s *seat) leaseOf(e *Event) *lease {
 
 func (c *Checker) letGo(e *Event) {
 	p, s, r := c.partition(e.Partition), c.member(e.Member).seat(e.Partition), e.span()
-	if !e.Polled {
-		if s.held--; s.held < 0 {
-			s.held = 0
+	if held := c.member(e.Member).sub(e.Sub).held; !e.Polled {
+		if held[e.Partition]--; held[e.Partition] < 0 {
+			held[e.Partition] = 0
 			c.fail(WellFormed, e, "no Deliver came before")
 		}
 	}

@@ -34,6 +34,8 @@ type subscription struct {
 	// stopped is when a Stop first returned, or 0.
 	stopped  int64
 	callback *call
+	// held counts the ranges that are in a loop body or a handler.
+	held map[Partition]int
 }
 
 // seat is one member's dealings with one partition, across tenures.
@@ -41,8 +43,9 @@ type seat struct {
 	// tenure is the open one, and previous the last to have ended.
 	tenure, previous *tenure
 	granted          bool
-	// held counts the ranges that are in a loop body or a handler.
-	held int
+	// displaced are the subscriptions that another took the partition from while
+	// their reader was away, and that have yet to finish their last callback.
+	displaced []string
 	// sent is the last commit since the partition was granted, or -1.
 	sent int64
 	// moves are the Seeks, CommitOffsets and backward gaps that may have effect.
@@ -75,7 +78,7 @@ func (m *member) seat(p Partition) *seat {
 
 func (m *member) sub(name string) *subscription {
 	if m.subs[name] == nil {
-		m.subs[name] = &subscription{}
+		m.subs[name] = &subscription{held: map[Partition]int{}}
 	}
 	return m.subs[name]
 }
@@ -143,7 +146,7 @@ func (c *Checker) finishMember(m *member) {
 		}
 	}
 	for _, name := range sortedPartitions(m.seats) {
-		if m.closed != nil && m.seats[name].tenure != nil {
+		if s := m.seats[name]; m.closed != nil && (s.tenure != nil || len(s.displaced) > 0) {
 			c.fail(Alternation, m.closed, "%v was neither revoked nor lost", name)
 		}
 	}

@@ -39,8 +39,11 @@ func (c *Checker) beginTenure(m *member, name Partition, e *Event) {
 	if s.tenure != nil {
 		// Another subscription may start on a partition whose last reader has yet to
 		// come back for its OnLost.
-		if s.tenure.sub == e.Sub {
+		if old := s.tenure; old.sub == e.Sub || !m.impairedSince(old.began) {
 			c.fail(Alternation, e, "%v is already assigned", name)
+		} else {
+			s.displaced = append(s.displaced, old.sub)
+			old.ending = e.At
 		}
 		c.endTenure(name, s, e.At, true)
 	}
@@ -72,7 +75,8 @@ func (c *Checker) raiseFloor(p *partition) {
 	case old == nil:
 	case old.rewound:
 		p.floor = 0
-	case old.ended != 0 && !old.forced && old.lease != nil && !c.cfg.ManualCommits && !old.member.impairedSince(old.ending):
+	case old.ended != 0 && !old.forced && old.lease != nil && old.lease.era == p.era &&
+		!c.cfg.ManualCommits && !old.member.impairedSince(old.ending):
 		p.floor = max(p.floor, old.lease.committable(p, old.ragged))
 	}
 	if p.trusted && len(p.holders) == 0 {
@@ -83,6 +87,9 @@ func (c *Checker) raiseFloor(p *partition) {
 func (c *Checker) beginEnding(m *member, name Partition, e *Event) {
 	s := m.seat(name)
 	t := s.tenure
+	if e.Op == OnLost && slices.Contains(s.displaced, e.Sub) {
+		return
+	}
 	if t == nil || !t.announced || t.sub != e.Sub {
 		c.fail(Alternation, e, "%v is not assigned", name)
 		return
