@@ -28,7 +28,8 @@ func TestARecordThatTheBodyLeftIsNotDoneUnlessItWasMarked(t *testing.T) {
 	each(t, kit.Run, exits, func(t *testing.T, e *kit.Env, x exit) {
 		m := join(e, filled(e, 1, 10), setup{})
 		observe(e, func() error {
-			for rec := range m.sub.Records(e.Context()) {
+			for rec, err := range m.sub.Records(e.Context()) {
+				assert.NoError(t, err)
 				if rec.Offset < 3 {
 					continue
 				}

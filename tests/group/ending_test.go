@@ -206,7 +206,8 @@ func TestEndingInsideALoopBodyThatThenPanicsStillCommitsAndLeaves(t *testing.T) 
 	each(t, kit.Run, endings, func(t *testing.T, e *kit.Env, end ending) {
 		m := join(e, filled(e, 1, 10), setup{})
 		require.PanicsWithValue(t, "in the body", func() {
-			for rec := range m.sub.Records(e.Context()) {
+			for rec, err := range m.sub.Records(e.Context()) {
+				assert.NoError(t, err)
 				if rec.Offset == 3 {
 					assert.NoError(t, end.call(e.Context(), m))
 					panic("in the body")
