@@ -30,6 +30,7 @@ type broker struct {
 
 	sessionID, sessionEpoch int32 // epoch 0 asks for a new session
 	byName                  bool  // the session names topics, as before v13
+	restarted               bool  // since the last request was made
 }
 
 // slot is a partition's place in a broker's session. It outlives the partition
@@ -118,7 +119,7 @@ func (f *Fetcher) broker(node int32) *broker {
 
 // restart makes the next request a full one, which also closes the old session.
 func (b *broker) restart() {
-	b.sessionEpoch = 0
+	b.sessionEpoch, b.restarted = 0, true
 	for _, s := range b.slots {
 		s.inSession = false
 	}

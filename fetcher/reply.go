@@ -90,12 +90,11 @@ func (f *Fetcher) failBroker(now time.Time, b *broker, err error) {
 // advance moves the session on. A throttled reply may have id 0, and a restart
 // may have come in between; both lead to a full request.
 func (b *broker) advance(req *Fetch, id int32) {
-	restarted := b.sessionEpoch != req.epoch || slices.ContainsFunc(b.slots, func(s *slot) bool { return s.gen != 0 && !s.inSession })
 	if id != 0 || req.epoch == 0 {
 		b.sessionID = id
 	}
 	switch {
-	case id == 0 || restarted:
+	case id == 0 || b.restarted:
 		b.restart()
 	case b.sessionEpoch == math.MaxInt32:
 		b.sessionEpoch = 1

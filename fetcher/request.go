@@ -120,6 +120,7 @@ func (f *Fetcher) fetchCall(now time.Time, b *broker, wait time.Duration) wire.C
 		b.byName = byName
 		b.restart()
 	}
+	b.restarted = false
 	size := int32(f.fetchBytes())
 	req := kmsg.NewPtrFetchRequest()
 	req.ReplicaID, req.SessionID, req.SessionEpoch = -1, b.sessionID, b.sessionEpoch
