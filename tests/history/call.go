@@ -33,6 +33,13 @@ func (c *Checker) call(e *Event) {
 		c.gap(m, k)
 	case Seek, CommitOffsets:
 		c.move(m, k)
+	case Pause:
+		// Run cannot fill its holes in a partition that must deliver nothing.
+		for _, name := range e.Partitions {
+			if t := m.seat(name).tenure; t != nil {
+				t.ragged = true
+			}
+		}
 	case Resume:
 		for _, name := range e.Partitions {
 			s := m.seat(name)
