@@ -1,6 +1,7 @@
 package interop_test
 
 import (
+	"errors"
 	"log/slog"
 	"maps"
 	"slices"
@@ -109,7 +110,8 @@ func (g *group) joinKloop(name string, opts ...kloop.Option) *member {
 	var reading sync.WaitGroup
 	reading.Go(func() {
 		for rec, err := range sub.Records(g.Context()) {
-			if !assert.NoError(g.t, err, name) {
+			// A member may be closed before this goroutine has begun its loop.
+			if errors.Is(err, kloop.ErrClosed) || !assert.NoError(g.t, err, name) {
 				return
 			}
 			if g.inspect != nil {

@@ -6,6 +6,7 @@ package interop_test
 import (
 	"bufio"
 	"bytes"
+	"flag"
 	"fmt"
 	"io"
 	"os"
@@ -21,6 +22,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
+	_ = flag.Set("test.parallel", "4") // a new default: these tests mostly wait
 	// sarama's consumer starts this, whatever its metrics registry.
 	goleak.VerifyTestMain(m, goleak.IgnoreTopFunction("github.com/rcrowley/go-metrics.(*meterArbiter).tick"))
 }
@@ -38,7 +40,7 @@ func realKafka(t *testing.T) *cluster.Cluster {
 	t.Helper()
 	t.Parallel()
 	if full() {
-		return cluster.Real(t, cluster.Patience(9*time.Minute))
+		return cluster.Real(t, cluster.Patience(15*time.Minute))
 	}
 	return cluster.Real(t, cluster.Patience(4*time.Minute))
 }

@@ -5,6 +5,7 @@ package secure_test
 import (
 	"bytes"
 	"crypto/tls"
+	"flag"
 	"fmt"
 	"log/slog"
 	"os"
@@ -44,6 +45,7 @@ func TestMain(m *testing.M) {
 		fmt.Fprintln(os.Stderr, script+":", err)
 		os.Exit(1)
 	}
+	_ = flag.Set("test.parallel", "8") // a new default: these tests mostly wait
 	goleak.VerifyTestMain(m)
 }
 

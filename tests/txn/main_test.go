@@ -3,6 +3,7 @@ package txn_test
 
 import (
 	"context"
+	"flag"
 	"maps"
 	"testing"
 	"time"
@@ -16,7 +17,10 @@ import (
 	"github.com/kloop/kloop/tests/kit"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	_ = flag.Set("test.parallel", "8") // a new default: these tests mostly wait
+	goleak.VerifyTestMain(m)
+}
 
 // each is how many records a pipe's input starts with in each of its two partitions.
 const each = 5

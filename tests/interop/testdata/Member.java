@@ -1,11 +1,15 @@
 import java.io.BufferedReader;
 import java.io.InputStreamReader;
 import java.time.Duration;
+import java.util.Collection;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import org.apache.kafka.clients.consumer.ConsumerRebalanceListener;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.errors.RebalanceInProgressException;
 import org.apache.kafka.common.serialization.StringDeserializer;
 
 /**
@@ -22,7 +26,17 @@ public class Member {
         BufferedReader input = new BufferedReader(new InputStreamReader(System.in));
         while (input.readLine() != null) {
             try (var consumer = new KafkaConsumer<>(config, new StringDeserializer(), new StringDeserializer())) {
-                consumer.subscribe(List.of(args[0]));
+                consumer.subscribe(List.of(args[0]), new ConsumerRebalanceListener() {
+                    public void onPartitionsAssigned(Collection<TopicPartition> partitions) {}
+
+                    public void onPartitionsRevoked(Collection<TopicPartition> partitions) {
+                        try {
+                            consumer.commitSync();
+                        } catch (RebalanceInProgressException e) {
+                            // The next owner repeats some records, which the test allows.
+                        }
+                    }
+                });
                 while (!input.ready()) {
                     for (ConsumerRecord<String, String> record : consumer.poll(Duration.ofMillis(100))) {
                         System.out.println(record.partition() + " " + record.offset());
