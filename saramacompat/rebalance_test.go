@@ -141,8 +141,11 @@ func TestPartitionsThatStaySkipNothingUnderOffsetNewest(t *testing.T) {
 	})
 }
 
-func TestItSharesAClassicGroupWithSarama(t *testing.T) {
+func TestItSharesAGroupWithSarama(t *testing.T) {
 	matrix(t, inRealTime, func(t *testing.T, e *env) {
+		if e.impl == "consumer" && !cluster.IsReal() {
+			t.Skip("kfake cannot mix the protocols in one group")
+		}
 		topic, theirs, mine := e.Topic(2), &handler{}, &handler{}
 		old := *e
 		old.impl = "sarama"
@@ -160,7 +163,7 @@ func TestItSharesAClassicGroupWithSarama(t *testing.T) {
 		e.awaitCommitted(topic, offsets{0: 4, 1: 4})
 		require.Equal(t, span(0, 4), mine.offsets(moved))
 		require.Equal(t, span(3, 4), mine.offsets(1-moved))
-	}, "classic")
+	}, "classic", "consumer")
 }
 
 func TestAClaimThatOutstaysTheRebalanceTimeoutCommitsNothing(t *testing.T) {
