@@ -33,7 +33,7 @@ type Fetch struct {
 type survey struct {
 	wanted, live int
 	// heldSince is the latest time at which one that is now held back by its
-	// buffer was filled; zero if there is none.
+	// buffer or a pause was filled; zero if there is none.
 	heldSince time.Time
 	// soon is when one that is gated now may be ready; zero if none.
 	soon time.Time
@@ -62,6 +62,10 @@ func (f *Fetcher) survey(alarm *backoff.Alarm, b *broker) (sv survey) {
 				soon.Add(now.Add(briefWait))
 			}
 			f.starved = f.starved || p.clogged
+			// A pause just after a fill is back-pressure, and is likely to end soon.
+			if p.paused && sv.heldSince.Before(p.filledAt) {
+				sv.heldSince = p.filledAt
+			}
 		case f.full(p) || f.spent(p.Share):
 			f.starved = true
 			p.Share.Starved = p.Share.Starved || len(p.tickets) == 0

@@ -174,3 +174,26 @@ func TestAPausedOrBlockedClaimTakesNoMoreRecords(t *testing.T) {
 		require.Equal(t, 1, h.count("setup"))
 	})
 }
+
+func TestABusyPartitionDoesNotWaitOutTheFetchesOfAnIdleOne(t *testing.T) {
+	t.Parallel()
+	cluster.RunFake(t, func(t *testing.T, c *cluster.Cluster) {
+		const batches, size = 20, 2500
+		e := newEnv(t, c, "classic", false)
+		e.config.Consumer.MaxWaitTime, e.config.Consumer.Fetch.Default = 5*time.Second, 1024
+		topic, producer := e.Topic(2), e.Producer()
+		for range batches {
+			producer.Produce(topic, make([]cluster.Record, size)...)
+		}
+		var began time.Time
+		h := &handler{each: func(s session, c claim, msg *message) error {
+			if msg.Offset == size*batches/2 {
+				began = time.Now()
+			}
+			time.Sleep(time.Microsecond)
+			return until(batches*size-1)(s, c, msg)
+		}}
+		require.NoError(t, e.group().Consume(e.Context(), []string{topic}, h))
+		require.Less(t, time.Since(began), e.config.Consumer.MaxWaitTime)
+	}, cluster.Nodes(1))
+}
