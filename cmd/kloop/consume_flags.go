@@ -1,0 +1,211 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/kloop/kloop"
+)
+
+const consumeHelp = `Write the records of Kafka topics to standard output. All else goes to standard
+error. The short flags are kcat's.
+
+Without -G, every partition is read from its beginning and nothing is committed.
+With -G, a record counts as done only once it has been written. The first Ctrl-C
+commits and leaves the group; the second quits at once.
+
+Offsets (-o), for each partition:
+  beginning, end   the oldest record, or only new ones
+  stored           the group's committed offset; the default with -G
+  42, -10          offset 42, or 10 before the end
+  s@1767225600000  a time, in milliseconds since 1970
+  2026-01-01T00:00:00Z
+
+Format (-f):
+  %s value   %S its length, -1 if null   %R the same as 4 big-endian bytes
+  %k key     %K its length, -1 if null   %h headers, as name=value,...
+  %t topic   %p partition   %o offset    %T timestamp in milliseconds
+  %% \n \r \t \\ \xNN
+
+On a terminal, control characters in records are escaped. In JSON, a field that
+is not UTF-8 is in base64, and "<field>_encoding" says so.`
+
+const consumeExamples = `  # Print a topic and exit
+  kloop consume -b localhost:9092 -t orders -e
+
+  # The last 10 records of partition 3, with their offsets and keys
+  kloop consume -b localhost:9092 -t orders -p 3 -o -10 -e -f '%o %k %s\n'
+
+  # Follow two topics as a member of a group, as JSON Lines
+  kloop consume -b localhost:9092 -G audit -J orders refunds
+
+  # 100 records from a cloud cluster, starting at a time
+  kloop consume -F client.properties -t orders -o 2026-01-01T00:00:00Z -c 100`
+
+// consumeFlags is the command line as it was typed.
+type consumeFlags struct {
+	brokers, topics, settings []string
+	partitions                []int32
+	file, group, offset       string
+	format, delim, keyDelim   string
+	count                     int64
+	toEnd, json, nulls        bool
+	quiet, verbose            bool
+	given                     func(flag string) bool
+}
+
+func consumeCommand(std streams) *cobra.Command {
+	var f consumeFlags
+	cmd := &cobra.Command{
+		Use:     "consume [flags] [topic]...",
+		Short:   "Write the records of topics to standard output",
+		Long:    consumeHelp,
+		Example: consumeExamples,
+		RunE: func(cmd *cobra.Command, topics []string) error {
+			f.topics, f.given = append(f.topics, topics...), cmd.Flags().Changed
+			j, err := f.job(std)
+			if err != nil {
+				return err
+			}
+			return j.run(cmd.Context())
+		},
+	}
+	flags := cmd.Flags()
+	flags.SortFlags = false
+	flags.StringSliceVarP(&f.brokers, "brokers", "b", nil, "broker `addresses`, separated by commas")
+	flags.StringVarP(&f.file, "properties", "F", "", "read settings from a client.properties `file`")
+	flags.StringArrayVarP(&f.settings, "property", "X", nil, "set one `key=value`, over the file's")
+	flags.StringSliceVarP(&f.topics, "topic", "t", nil, "`topics` to read; they may also follow the flags")
+	flags.Int32SliceVarP(&f.partitions, "partition", "p", nil, "read only these `partitions`, without joining a group")
+	flags.StringVarP(&f.group, "group", "G", "", "join this `group` and commit to it")
+	flags.StringVarP(&f.offset, "offset", "o", "", "`where` to start; see above")
+	flags.Int64VarP(&f.count, "count", "c", 0, "exit after `n` records")
+	flags.BoolVarP(&f.toEnd, "exit", "e", false, "exit at the end of every partition")
+	flags.StringVarP(&f.format, "format", "f", "", "write each record in this `format`; see above")
+	flags.BoolVarP(&f.json, "json", "J", false, "write JSON Lines")
+	flags.StringVarP(&f.keyDelim, "key-delimiter", "K", "", "write the key and this `text` before the value")
+	flags.StringVarP(&f.delim, "delimiter", "D", "", "write this `text` after the value, not a newline")
+	flags.BoolVarP(&f.nulls, "null", "Z", false, "write a null key or value as NULL")
+	flags.BoolVarP(&f.quiet, "quiet", "q", false, "report only errors")
+	flags.BoolVarP(&f.verbose, "verbose", "v", false, "log what the consumer does")
+	flags.Lookup("partition").DefValue = ""
+	return cmd
+}
+
+// job checks the flags, before anything connects.
+func (f *consumeFlags) job(std streams) (*job, error) {
+	j := &job{
+		std: std, quiet: f.quiet, group: f.group, count: f.count, toEnd: f.toEnd,
+		partitions: slices.Compact(slices.Sorted(slices.Values(f.partitions))),
+	}
+	for _, topic := range f.topics {
+		if topic = strings.TrimSpace(topic); !slices.Contains(j.topics, topic) {
+			j.topics = append(j.topics, topic)
+		}
+	}
+	switch {
+	case len(j.topics) == 0:
+		return nil, usagef("name a topic with -t")
+	case f.given("count") && f.count < 1:
+		return nil, usagef("-c is %d; pass at least 1", f.count)
+	case f.given("group") && strings.TrimSpace(f.group) == "":
+		return nil, usagef("-G is empty")
+	case len(j.partitions) > 0 && j.partitions[0] < 0:
+		return nil, usagef("-p is %d; leave it out to read every partition", j.partitions[0])
+	case f.quiet && f.verbose:
+		return nil, usagef("pass -q or -v, not both")
+	}
+	var err error
+	if j.start, err = parseStart(f.offset, f.group != ""); err != nil {
+		return nil, usageError{err}
+	}
+	if j.encode, err = f.encoder(std.terminal); err != nil {
+		return nil, usageError{err}
+	}
+	return j, f.configure(j)
+}
+
+func (f *consumeFlags) encoder(terminal bool) (encoder, error) {
+	delimited := f.given("delimiter") || f.given("key-delimiter")
+	switch {
+	case f.json && (f.given("format") || delimited):
+		return nil, usagef("-J cannot be combined with -f, -K or -D")
+	case f.given("format") && delimited:
+		return nil, usagef("-f cannot be combined with -K or -D; put the delimiters in the format")
+	case f.json:
+		return jsonEncoder(terminal), nil
+	}
+	style := style{escape: terminal, nulls: f.nulls}
+	if f.given("format") {
+		return style.formatEncoder(f.format)
+	}
+	literal := strings.NewReplacer("%", "%%")
+	var before string
+	if f.given("key-delimiter") {
+		before = "%k" + literal.Replace(f.keyDelim)
+	}
+	if !f.given("delimiter") {
+		f.delim = `\n`
+	}
+	return style.formatEncoder(before + "%s" + literal.Replace(f.delim))
+}
+
+// configure sets the job's brokers and options. Flags win over -X, and -X over -F.
+func (f *consumeFlags) configure(j *job) error {
+	props, err := f.properties()
+	if err != nil {
+		return err
+	}
+	if j.brokers = f.brokers; len(j.brokers) == 0 {
+		j.brokers = props.Brokers
+	}
+	if len(j.brokers) == 0 {
+		return usagef("name a broker with -b, or with bootstrap.servers in the file of -F")
+	}
+	if len(props.Unused) > 0 {
+		j.inform("settings not used: %s", strings.Join(props.Unused, ", "))
+	}
+
+	level := slog.LevelWarn
+	switch {
+	case f.quiet:
+		level = slog.LevelError
+	case f.verbose:
+		level = slog.LevelDebug
+	}
+	// kcat, too, leaves out aborted transactions unless isolation.level says otherwise.
+	j.options = append([]kloop.Option{kloop.WithReadCommitted(), j.std.logger(level)}, props.Options...)
+	if j.start.absolute {
+		// An offset past the end must not turn into the whole log.
+		j.options = append(j.options, kloop.WithOffsetReset(kloop.ResetLatest))
+	}
+	if f.group != "" {
+		j.options = append(j.options, kloop.WithGroup(f.group))
+		return nil
+	}
+	// A look at a topic with a service's own file must not move its offsets.
+	j.options = append(j.options, kloop.WithAutoCommit(0))
+	if props.Group != "" {
+		j.inform("group.id is not used; pass -G %s to join that group and commit to it", props.Group)
+	}
+	return nil
+}
+
+func (f *consumeFlags) properties() (kloop.Properties, error) {
+	var from io.Reader = strings.NewReader("")
+	if f.given("properties") {
+		file, err := os.Open(f.file)
+		if err != nil {
+			return kloop.Properties{}, fmt.Errorf("-F: %w", err)
+		}
+		defer file.Close()
+		from = file
+	}
+	return kloop.ReadProperties(from, f.settings...)
+}
