@@ -118,8 +118,19 @@ func (l *Loop) sendCommit() bool {
 	commit := l.commits.Next(l.now, stamp)
 	if commit != nil {
 		l.sendCoordinator(wire.LaneCoordinator, commit.Call, false, func(reply wire.Reply) { l.onCommitReply(commit, reply) })
+		l.coord.main.commit = true
 	}
 	return commit != nil
+}
+
+// recall abandons the commits of a partition that is no longer owned. A request
+// that waits for its connection must not go out afterwards.
+func (l *Loop) recall(p *partition, cause error) {
+	if f := l.coord.main; f != nil && f.commit && !f.dropped && p.commit.Pending() {
+		f.dropped = true
+		l.io.Drop(wire.Endpoint{Addr: f.addr, Lane: wire.LaneCoordinator})
+	}
+	l.commits.Abandon(p.commit, cause)
 }
 
 func (l *Loop) onCommitReply(commit *offsets.Commit, reply wire.Reply) {

@@ -36,6 +36,7 @@ type flight struct {
 	addr             string
 	sent             time.Time
 	joining, dropped bool
+	commit           bool
 }
 
 // stuck says when a connection is replaced because a subscription is ending.

@@ -132,7 +132,7 @@ func (l *Loop) release(p *partition) {
 	case l.now.Before(l.commitDeadline(p)):
 		return
 	default:
-		l.commits.Abandon(p.commit, p.commit.Delay(l.coord.err))
+		l.recall(p, p.commit.Delay(l.coord.err))
 	}
 	if p.final && p.commit.Err != nil {
 		l.notCommitted(p, p.commit.Err)
@@ -175,7 +175,7 @@ func (l *Loop) lose(cause error) {
 		if p.sub.phase == events.PhaseEnding && (p.commit.Pending() || l.cfg.AutoCommit > 0 && p.commit.Dirty()) {
 			l.notCommitted(p, errors.Join(cause, l.coord.err))
 		}
-		l.commits.Abandon(p.commit, cause)
+		l.recall(p, cause)
 		change := l.changing()
 		if change.Lost++; p.leaving {
 			change.Revoked--
