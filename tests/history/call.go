@@ -48,6 +48,10 @@ func (c *Checker) call(e *Event) {
 				s.tenure.paused = 0
 			}
 		}
+	case Unsubscribe:
+		if m.closing == 0 && m.sub(e.Sub).unsubscribed == 0 {
+			m.unsubscribing, m.sub(e.Sub).unsubscribed = e.At, e.At
+		}
 	case Close:
 		if m.closing == 0 {
 			m.closing = e.At

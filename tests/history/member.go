@@ -1,6 +1,7 @@
 package history
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 )
@@ -23,17 +24,19 @@ type member struct {
 	joined, left bool
 	// wired says that its grants are recorded.
 	wired bool
-	// closing is when Close was first called.
-	closing int64
-	calls   map[int64][]*call // open, by goroutine
-	subs    map[string]*subscription
-	seats   map[Partition]*seat
+	// closing and unsubscribing are the first Close and the last Unsubscribe before
+	// it. Either may be the one that leaves.
+	closing, unsubscribing int64
+	calls                  map[int64][]*call // open, by goroutine
+	subs                   map[string]*subscription
+	seats                  map[Partition]*seat
 }
 
 type subscription struct {
-	// stopped is when a Stop first returned, or 0.
-	stopped  int64
-	callback *call
+	// stopped is when a Stop first returned, and unsubscribed when an Unsubscribe
+	// first began, or 0.
+	stopped, unsubscribed int64
+	callback              *call
 	// held counts the ranges that are in a loop body or a handler.
 	held map[Partition]int
 }
@@ -127,7 +130,7 @@ func (c *Checker) changeMembership(e *Event) {
 		}
 		closed := *e
 		m.closed = &closed
-		if m.joined && !e.Remain && !m.impairedSince(m.closing) {
+		if m.joined && !e.Remain && !m.impairedSince(cmp.Or(m.unsubscribing, m.closing)) {
 			c.fail(CleanEnd, e, "Close did not leave the group")
 		}
 		for _, s := range m.seats {

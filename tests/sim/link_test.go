@@ -75,7 +75,7 @@ func (l *link) dial(ctx context.Context, _, addr string) (net.Conn, error) {
 	if refused {
 		return nil, syscall.ECONNREFUSED
 	}
-	p.sockets <- &socket{stream: c.up, addr: p.addr, write: c.reply, close: func() { c.up.abort(); c.down.end() }}
+	p.sockets <- &socket{stream: c.up, addr: p.addr, write: c.reply, close: c.brokerClose}
 	return &socket{stream: c.down, addr: p.addr, write: c.request, close: c.hangUp}, nil
 }
 
@@ -107,7 +107,7 @@ func (c *connection) request(data []byte) bool {
 	}
 	l.tap.sent(c.broker, x.req)
 	c.pending = append(c.pending, x)
-	f := frame{data: data, due: l.due(x.trap.delayIf(lateRequest))}
+	f := frame{data: data, due: l.due(x.trap.delayIf(lateRequest)), request: true}
 	if f.due.After(l.lastDue) {
 		l.lastDue = f.due
 	}
@@ -130,6 +130,7 @@ func (c *connection) reply(data []byte) bool {
 		}
 	}
 	l.mu.Unlock()
+	c.up.change(func() { c.up.owed = max(c.up.owed-1, 0) })
 	switch x.trap.mishap {
 	case droppedReply:
 		c.cut()
@@ -155,6 +156,12 @@ func (c *connection) hangUp() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.conns = slices.DeleteFunc(l.conns, func(other *connection) bool { return other == c })
+}
+
+func (c *connection) brokerClose() {
+	c.up.abort()
+	c.up.change(func() { c.up.owed = 0 })
+	c.down.end()
 }
 
 func (c *connection) cut() {

@@ -13,6 +13,8 @@ import (
 type frame struct {
 	data []byte
 	due  time.Time
+	// request says that it is owed a reply.
+	request bool
 	// arrive runs just before the frame can be read.
 	arrive func()
 }
@@ -23,7 +25,11 @@ type stream struct {
 	mu     sync.Mutex
 	frames []frame
 	ended  bool
-	wake   chan struct{}
+	// owed counts the requests that a broker has read and not answered. Like Kafka,
+	// it notices a hang-up only after those. Otherwise kfake would keep a member
+	// for ever whose connection closed during its JoinGroup.
+	owed int
+	wake chan struct{}
 }
 
 func newStream() *stream { return &stream{wake: make(chan struct{}, 1)} }
@@ -74,7 +80,7 @@ func (s *stream) take(p []byte) (n int, wait time.Duration, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if len(s.frames) == 0 {
-		if s.ended {
+		if s.ended && s.owed == 0 {
 			err = io.EOF
 		}
 		return 0, 0, err
@@ -89,6 +95,7 @@ func (s *stream) take(p []byte) (n int, wait time.Duration, err error) {
 	}
 	n = copy(p, f.data)
 	if f.data = f.data[n:]; len(f.data) == 0 {
+		s.owed += when(f.request, 1)
 		s.frames = s.frames[1:]
 	}
 	return n, 0, nil

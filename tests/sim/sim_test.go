@@ -32,7 +32,10 @@ const (
 )
 
 // regressions are the seeds that have ever failed.
-var regressions = []uint64{20, 24, 27, 98, 109, 112, 117, 142, 143, 167, 197, 214, 227}
+var regressions = []uint64{
+	20, 24, 27, 81, 98, 109, 112, 117, 142, 143, 167, 197, 214, 224, 227, 310, 326, 417,
+	482, 590, 609, 625, 954, 960,
+}
 
 func TestMain(m *testing.M) {
 	// A seed makes much garbage and keeps little.

@@ -13,9 +13,10 @@ import (
 
 // tap turns one member's requests and replies into events. Guarded by link.mu.
 type tap struct {
-	m       *member
-	joined  bool
-	granted []history.Partition
+	m *member
+	// joined is set from an accepted join to a leave, and asking from any join.
+	joined, asking bool
+	granted        []history.Partition
 	// sessions holds what each broker's fetch session names.
 	sessions map[string][]history.Event
 }
@@ -85,6 +86,7 @@ func (t *tap) sent(broker string, req kmsg.Request) {
 			owned = append(owned, partitionsOf(topic, rt.Partitions)...)
 		}
 		if req.MemberEpoch <= 0 {
+			t.asking = t.asking || req.MemberEpoch == 0
 			t.m.note("heartbeat at epoch %d", req.MemberEpoch)
 		}
 		if req.Topics != nil || req.MemberEpoch <= 0 {
@@ -96,6 +98,7 @@ func (t *tap) sent(broker string, req kmsg.Request) {
 		for _, rt := range meta.OwnedPartitions {
 			owned = append(owned, partitionsOf(rt.Topic, rt.Partitions)...)
 		}
+		t.asking = true
 		t.m.note("JoinGroup for %v, owning %v", meta.Topics, owned)
 		t.keepOnly(owned)
 	case *kmsg.LeaveGroupRequest:
@@ -183,8 +186,11 @@ func (t *tap) join(epoch int32) {
 
 // left takes the answer to a leave. A member that was evicted has done its part.
 func (t *tap) left(code int16) {
+	if code == 0 && t.asking && !t.joined {
+		t.join(0) // the broker had it, though the join was never answered
+	}
 	if code == 0 || t.joined && code == kerr.UnknownMemberID.Code {
-		t.joined = false
+		t.joined, t.asking = false, false
 		t.m.record(history.Event{Kind: history.Left})
 	}
 }

@@ -142,6 +142,11 @@ func (w *world) settle() {
 		if !slices.ContainsFunc(w.live(), (*member).readsAll) || w.awaitsRestart() {
 			w.join()
 		}
+		// kfake leaves an absent static member out of its plans, and makes no new
+		// plan when it returns. A newcomer brings one.
+		if round == 15 && w.plan.Static && w.plan.Protocol == "consumer" {
+			w.join()
+		}
 		for _, p := range w.topics.all() {
 			// A Seek to the end commits nothing until a later record is done.
 			if round == 0 || round%10 == 0 && w.wasSought(p) {
