@@ -60,12 +60,12 @@ func (t *Telemetry) Start(ctx context.Context, recs ...kloop.Record) (_ context.
 			own = append(own, semconv.KafkaMessageTombstone(true))
 		}
 		origin := t.origin(&recs[0])
-		ctx, links = withBaggage(ctx, baggage.FromContext(origin)), appendLink(links, origin)
+		ctx, links = withBaggage(ctx, baggage.FromContext(origin)), appendLink(origin, links)
 	} else {
 		own = append(own, semconv.MessagingBatchMessageCount(len(recs)))
 		for i := range recs {
 			rec := &recs[i]
-			links = appendLink(links, t.origin(rec),
+			links = appendLink(t.origin(rec), links,
 				semconv.MessagingDestinationName(rec.Topic), partitionID(rec.Partition), semconv.KafkaOffsetKey.Int64(rec.Offset))
 		}
 	}
@@ -96,7 +96,7 @@ func (t *Telemetry) origin(rec *kloop.Record) context.Context {
 	return t.propagator.Extract(context.Background(), headers(rec.Headers))
 }
 
-func appendLink(links []trace.Link, origin context.Context, attrs ...attribute.KeyValue) []trace.Link {
+func appendLink(origin context.Context, links []trace.Link, attrs ...attribute.KeyValue) []trace.Link {
 	if link := trace.LinkFromContext(origin, attrs...); link.SpanContext.IsValid() {
 		return append(links, link)
 	}
