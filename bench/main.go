@@ -25,7 +25,7 @@ import (
 
 // plan is how long and how often things are measured.
 type plan struct {
-	scale               float64 // of each workload's records
+	shrink              int // divides records, and partitions where there are many
 	rounds, delayRounds int
 	readFor             time.Duration // after which a process starts no new pass
 	probes              int           // records in a round of delays
@@ -36,14 +36,21 @@ type plan struct {
 
 var (
 	fullPlan = plan{
-		scale: 1, rounds: 5, delayRounds: 3, readFor: 300 * time.Millisecond, probes: 200,
+		shrink: 1, rounds: 5, delayRounds: 3, readFor: 300 * time.Millisecond, probes: 200,
 		trials: 11, heartbeat: 5 * time.Second, level: time.Second,
 	}
 	quickPlan = plan{
-		scale: 0.02, rounds: 1, delayRounds: 1, probes: 10,
+		shrink: 50, rounds: 1, delayRounds: 1, probes: 10,
 		trials: 2, heartbeat: 500 * time.Millisecond, level: 200 * time.Millisecond,
 	}
 )
+
+func (p plan) size(w workload) workload {
+	if w.records /= p.shrink; w.partitions >= 1000 {
+		w.partitions /= p.shrink
+	}
+	return w
+}
 
 // bench is one run.
 type bench struct {
@@ -162,6 +169,9 @@ func (b *bench) all(ctx context.Context) (err error) {
 		err = errors.Join(err, b.on(ctx, name, r))
 	}
 	fmt.Print(r.report())
+	if b.plan.shrink > 1 {
+		fmt.Println("This was a quick run on shrunken topics: its figures and verdicts mean nothing.")
+	}
 	return err
 }
 

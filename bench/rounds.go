@@ -16,12 +16,12 @@ const probeInterval = 2 * time.Millisecond
 
 // measure runs every client on one workload.
 func (b *bench) measure(ctx context.Context, on broker, w workload, out *figures) error {
-	t, err := newTopic(ctx, on, w)
+	t, err := newTopic(ctx, on, b.plan.size(w))
 	if err != nil {
 		return err
 	}
 	defer t.close()
-	if err := t.fill(ctx, max(int(float64(w.records)*b.plan.scale)/w.partitions, 1)); err != nil {
+	if err := t.fill(ctx, t.records/t.partitions); err != nil {
 		return err
 	}
 	if err := b.rounds(ctx, b.clients, []*topic{t}, out); err != nil {

@@ -176,7 +176,7 @@ func (b *bench) idle(ctx context.Context, on broker, out *figures) error {
 
 func (b *bench) stall(ctx context.Context, on broker, out *figures) error {
 	for _, w := range stalls {
-		if err := b.stallOn(ctx, on, w, out); err != nil {
+		if err := b.stallOn(ctx, on, b.plan.size(w), out); err != nil {
 			return err
 		}
 	}
@@ -194,7 +194,7 @@ func (b *bench) stallOn(ctx context.Context, on broker, w workload, out *figures
 	if err != nil {
 		return err
 	}
-	for size := 0; size < 2*budget; size += len(batch) * w.partitions {
+	for size := 0; size < 2*budget/b.plan.shrink; size += len(batch) * w.partitions {
 		if err := t.writeAll(ctx, func(int) ([]byte, error) { return batch, nil }); err != nil {
 			return err
 		}
@@ -219,7 +219,7 @@ func (t *topic) stallBatch() (batch []byte, inflated int, err error) {
 		return batch, 0, err
 	}
 	value := make([]byte, t.value)
-	_, _ = rand.Read(value[:len(value)/1100]) // never fails
+	_, _ = rand.Read(value[:len(value)/1400]) // never fails
 	records := appendRecord(nil, &kmsg.Record{Value: value})
 	if batch, err = t.seal(records, 1); err == nil && len(records) < 1000*len(batch) {
 		err = errors.New("the batch compresses less than 1,000 to 1")
@@ -230,12 +230,12 @@ func (t *topic) stallBatch() (batch []byte, inflated int, err error) {
 func (b *bench) growth(ctx context.Context, on broker, out *figures) error {
 	var topics []*topic
 	for _, w := range []workload{growthBase, growthPartitions, growthRecords} {
-		t, err := newTopic(ctx, on, w)
+		t, err := newTopic(ctx, on, b.plan.size(w))
 		if err != nil {
 			return err
 		}
 		defer t.close()
-		if err := t.fill(ctx, w.records/w.partitions); err != nil {
+		if err := t.fill(ctx, t.records/t.partitions); err != nil {
 			return err
 		}
 		topics = append(topics, t)

@@ -35,6 +35,7 @@ func read(ctx context.Context, spec job.Spec, m *job.Meter) error {
 		return err
 	}
 	defer conn.Close()
+	m.Begin()
 	next := make([]int64, len(spec.Counts))
 	for {
 		req := request(spec, next)

@@ -21,6 +21,7 @@ func read(ctx context.Context, spec job.Spec, m *job.Meter) error {
 		kgo.SeedBrokers(spec.Broker), kgo.ConsumerGroup(spec.Group), kgo.ConsumeTopics(spec.Topic),
 		kgo.FetchMaxPartitionBytes(job.PartitionBytes), kgo.FetchMaxBytes(job.FetchBytes),
 		kgo.AutoCommitInterval(job.CommitInterval),
+		kgo.OnPartitionsAssigned(func(context.Context, *kgo.Client, map[string][]int32) { m.Begin() }),
 	}
 	if spec.Variant != "own-wait" {
 		opts = append(opts, kgo.FetchMaxWait(job.FetchWait))

@@ -37,7 +37,12 @@ func read(ctx context.Context, spec job.Spec, m *job.Meter) error {
 }
 
 func consume(ctx context.Context, c *kloop.Consumer, spec job.Spec, m *job.Meter) error {
-	var opts []kloop.SubscribeOption
+	opts := []kloop.SubscribeOption{kloop.WithListener(kloop.Listener{
+		OnAssigned: func(context.Context, []kloop.TopicPartition) error {
+			m.Begin()
+			return nil
+		},
+	})}
 	if spec.Variant == "reuse" {
 		opts = append(opts, kloop.WithBufferReuse())
 	}

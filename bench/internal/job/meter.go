@@ -6,6 +6,7 @@ import (
 	"math"
 	"math/bits"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -63,6 +64,7 @@ type Meter struct {
 	// once each has given all.
 	started, finished chan struct{}
 
+	begin       sync.Once
 	first, last time.Time
 	end         usage
 	goroutines  int
@@ -88,6 +90,11 @@ func newMeter(spec Spec) *Meter {
 	return m
 }
 
+// Begin starts the clock for throughput, which otherwise starts at the first
+// record. A quick client calls it when it is assigned partitions, since much of
+// the topic may be fetched and decoded before it delivers anything.
+func (m *Meter) Begin() { m.begin.Do(func() { m.first = time.Now() }) }
+
 // Record takes one record. headers is the sum of [Header] over its headers.
 func (m *Meter) Record(partition int32, offset int64, key, value []byte, headers uint64) {
 	p := &m.parts[partition]
@@ -111,11 +118,7 @@ func (m *Meter) milestone(partition int32, offset int64, key, value []byte) {
 		}
 	}
 	if p.Records == 1 {
-		left := m.unstarted.Add(-1)
-		if left == int64(len(m.parts))-1 {
-			m.first = time.Now()
-		}
-		if left == 0 {
+		if m.Begin(); m.unstarted.Add(-1) == 0 {
 			close(m.started)
 		}
 	}
