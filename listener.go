@@ -3,6 +3,7 @@ package kloop
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"github.com/kloop/kloop/appthread"
 	"github.com/kloop/kloop/internal/kafka"
@@ -40,6 +41,11 @@ type Gap struct {
 	From, To int64
 	// Cause is ErrRetention, ErrTruncated, ErrPastEnd or ErrTopicRecreated.
 	Cause error
+}
+
+// String describes the jump.
+func (g Gap) String() string {
+	return fmt.Sprintf("%v jumps from %d to %d: %v", g.TopicPartition, g.From, g.To, g.Cause)
 }
 
 func exportGap(g kafka.Gap) Gap {

@@ -2,6 +2,7 @@ package kloop
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/kloop/kloop/events"
@@ -59,6 +60,12 @@ type PartitionStatus struct {
 	Gate Gate
 	// Err is the failure that the partition is retrying, if any.
 	Err error
+}
+
+// String gives every field on one line.
+func (p PartitionStatus) String() string {
+	return fmt.Sprintf("{%v position=%d done=%d committed=%d end=%d lag=%d in-flight=%d oldest=%d gate=%q err=%v}",
+		p.TopicPartition, p.Position, p.Done, p.Committed, p.End, p.Lag, p.InFlight, p.Oldest, p.Gate, p.Err)
 }
 
 // MemberState is a consumer's place in its group.

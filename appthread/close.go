@@ -13,11 +13,14 @@ type verdict struct {
 	err   error
 }
 
-func (v *verdict) fix(err error, subs ...*Subscription) error {
+// fix joins the results that Unsubscribe has not given to the application.
+func (v *verdict) fix(subs ...*Subscription) error {
 	if !v.fixed {
-		errs := []error{err}
+		var errs []error
 		for _, s := range subs {
-			errs = append(errs, s.orphans...)
+			if !s.heard && s.feed.Result.IsSet() {
+				errs = append(append(errs, s.feed.Result.Err()), s.orphans...)
+			}
 		}
 		*v = verdict{true, join(errs...)}
 	}
@@ -49,7 +52,7 @@ func (c *Client) Close(ctx context.Context, leave events.LeaveMode) error {
 	w.outlast()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.closed.fix(c.port.Result.Err(), w.subs...)
+	return c.closed.fix(w.subs...)
 }
 
 func (s *Subscription) startUnsubscribe() (readersBy time.Time, err error) {
@@ -58,7 +61,10 @@ func (s *Subscription) startUnsubscribe() (readersBy time.Time, err error) {
 
 // Unsubscribe is Close for one subscription, except that it stops waiting when
 // ctx ends.
-func (s *Subscription) Unsubscribe(ctx context.Context) error {
+func (s *Subscription) Unsubscribe(ctx context.Context) error { return s.unsubscribe(ctx, true) }
+
+// unsubscribe keeps a failure for Close, unless its caller hears of it.
+func (s *Subscription) unsubscribe(ctx context.Context, hears bool) error {
 	c := s.client
 	readersBy, err := s.startUnsubscribe()
 	if err != nil {
@@ -86,10 +92,14 @@ func (s *Subscription) Unsubscribe(ctx context.Context) error {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if !s.reading {
-		c.forget(s) // else a Close may yet be called from its reader
+	err = s.ended.fix(s)
+	// An Unsubscribe that has joined a Close takes nothing from its result.
+	if (hears || err == nil) && !c.closing.Load() {
+		if s.heard = true; !s.reading { // else Drain may yet be called from its reader
+			c.forget(s)
+		}
 	}
-	return s.ended.fix(s.feed.Result.Err(), s)
+	return err
 }
 
 // waiter is a caller of Close or Unsubscribe.

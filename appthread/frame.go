@@ -42,6 +42,6 @@ func (c *Client) seeThrough(ctx context.Context, f *frame) {
 	case due.closeDue:
 		_ = c.Close(context.WithoutCancel(ctx), 0)
 	case due.unsubscribeDue:
-		_ = due.sub.Unsubscribe(context.WithoutCancel(ctx))
+		_ = due.sub.unsubscribe(context.WithoutCancel(ctx), false)
 	}
 }

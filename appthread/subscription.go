@@ -32,6 +32,7 @@ type Subscription struct {
 	caller  goroutineID // is running a callback
 	orphans []error     // of callbacks whose goroutine has no result of its own
 	ended   verdict
+	heard   bool // Close need not repeat ended
 }
 
 // Subscribe starts a subscription, and waits for a broker to answer.

@@ -21,7 +21,6 @@ type closing struct {
 	patience time.Time
 	leftAt   time.Time // when the leave became due
 	finished bool
-	errs     []error
 }
 
 var leaveModes = map[events.LeaveMode]membership.LeaveMode{
@@ -92,12 +91,12 @@ func (l *Loop) wakeClose(alarm *backoff.Alarm) {
 // the connections and calls Exit.
 func (l *Loop) Finished() bool { return l.closing != nil && l.closing.finished }
 
-// Exit publishes the result. Every call that still waits returns ErrClosed.
+// Exit publishes the results. Every call that still waits returns ErrClosed.
 func (l *Loop) Exit() {
 	l.port.Shut()
 	l.log.Close()
 	for len(l.subs) > 0 {
 		l.finish(l.subs[0])
 	}
-	l.port.Result.Set(errors.Join(l.closing.errs...))
+	l.port.Result.Set(nil)
 }

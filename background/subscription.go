@@ -289,9 +289,7 @@ func (l *Loop) mayFinish(sub *subscription) bool {
 
 func (l *Loop) finish(sub *subscription) {
 	l.subs = slices.DeleteFunc(l.subs, func(s *subscription) bool { return s == sub })
-	if l.closing != nil {
-		l.closing.errs = append(l.closing.errs, sub.errs...)
-	} else if !slices.ContainsFunc(l.subs, func(s *subscription) bool { return s.phase == events.PhaseEnding }) {
+	if l.closing == nil && !slices.ContainsFunc(l.subs, func(s *subscription) bool { return s.phase == events.PhaseEnding }) {
 		l.coord.relax()
 	}
 	l.setPhase(sub, events.PhaseEnded)

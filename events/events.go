@@ -113,7 +113,7 @@ const (
 )
 
 // LeaveOnClose starts the close sequence, or shortens it. It is answered as
-// Unsubscribe is; Port.Result gives the outcome.
+// Unsubscribe is; Port.Result is set at its end.
 type LeaveOnClose struct {
 	Reply[time.Time]
 	Leave    LeaveMode

@@ -12,7 +12,7 @@ type Port struct {
 	Notifier *notify.Notifier
 	// Changed fires when a caller of Close or Unsubscribe may have work to do.
 	Changed Signal
-	// Result is the outcome of the close sequence.
+	// Result is set when the loop has ended. What failed is in each Feed.Result.
 	Result *Outcome
 
 	wake chan struct{}

@@ -142,6 +142,21 @@ func TestUnsubscribeReportsAFailedLastCommit(t *testing.T) {
 		require.ErrorIs(t, err, asSarama(kerr.TopicAuthorizationFailed))
 		require.ErrorContains(t, err, m.tp(0).String())
 		m.requireLeft(offsets{})
+		require.NoError(t, m.Close(), "the caller has heard of it")
+	})
+}
+
+func TestCloseReportsTheFailedCommitOfAnUnsubscribeInsideALoop(t *testing.T) {
+	kit.RunFake(t, func(t *testing.T, e *kit.Env) {
+		m := join(e, filled(e, 1, 10), setup{opts: with(noTimedCommit())})
+		failPartitions(e, kmsg.OffsetCommit, kerr.TopicAuthorizationFailed, forever)
+		for _, err := range m.sub.Records(e.Context()) {
+			require.NoError(t, err)
+			require.NoError(t, m.sub.Unsubscribe(e.Context()))
+		}
+		err := m.Close()
+		require.ErrorIs(t, err, asSarama(kerr.TopicAuthorizationFailed))
+		require.ErrorContains(t, err, m.tp(0).String())
 	})
 }
 
