@@ -135,12 +135,12 @@ func (w *world) inflict(until time.Time) {
 			over := w.impair("", w.groups...)
 			faults[i]()
 			over()
+			for range 3 {
+				w.disturbMembers()
+			}
 		}
 		w.awaitInSync()
 		w.handOver()
-		for range 4 {
-			w.disturbMembers()
-		}
 	}
 }
 

@@ -67,7 +67,11 @@ func (w *world) disturbMembers() {
 			g.start()
 		}
 	}
-	w.pass(time.Second, session*3/2)
+	if w.rand.IntN(4) == 0 {
+		w.pass(session, session*3/2)
+	} else {
+		w.pass(time.Second, 3*time.Second)
+	}
 	for _, f := range resume {
 		f()
 	}
@@ -89,6 +93,7 @@ func (w *world) killNode(what, addr string) {
 func (w *world) suspendNode(what, addr string) {
 	w.count("SIGSTOP " + what)
 	w.Node(addr).Signal(syscall.SIGSTOP)
+	w.pass(0, session)
 	w.disturbMembers()
 	w.Node(addr).Signal(syscall.SIGCONT)
 }

@@ -136,7 +136,7 @@ func (g *group) check(veteran string) {
 		case e.Member == veteran:
 			_, err := fmt.Sscanf(e.Text, usageFormat, &heap, &routines)
 			require.NoError(t, err)
-			heaps, goroutines = append(heaps, heap), append(goroutines, routines)
+			heaps, goroutines = append(heaps, heap>>10), append(goroutines, routines)
 		}
 	}
 	for _, v := range checker.Finish() {
@@ -144,17 +144,17 @@ func (g *group) check(veteran string) {
 	}
 	t.Logf("%s: %v", g.name, counts)
 
-	earlyHeap, lateHeap := quarters(heaps)
-	earlyRoutines, lateRoutines := quarters(goroutines)
-	t.Logf("%s: medians of the first and last quarter: heap %d and %d KiB, goroutines %d and %d",
-		g.name, earlyHeap>>10, lateHeap>>10, earlyRoutines, lateRoutines)
-	assert.LessOrEqual(t, lateHeap, earlyHeap+1<<20, "the heap has grown")
+	heap, routines := quarters(heaps), quarters(goroutines)
+	t.Logf("%s: medians of each quarter: heap %v KiB, goroutines %v", g.name, heap, routines)
+	assert.LessOrEqual(t, heap[3], heap[0]+512, "the heap has grown")
 	// A member opens a connection to a node only once it needs it.
-	assert.LessOrEqual(t, lateRoutines, earlyRoutines+6, "the goroutines have grown")
+	assert.LessOrEqual(t, routines[3], routines[0]+6, "the goroutines have grown")
 }
 
-func quarters(samples []int) (first, last int) {
-	n := (len(samples) + 3) / 4
-	median := func(s []int) int { return slices.Sorted(slices.Values(s))[len(s)/2] }
-	return median(samples[:n]), median(samples[len(samples)-n:])
+func quarters(samples []int) (medians [4]int) {
+	for i := range medians {
+		part := samples[i*len(samples)/4 : ((i+1)*len(samples)+3)/4]
+		medians[i] = slices.Sorted(slices.Values(part))[len(part)/2]
+	}
+	return medians
 }

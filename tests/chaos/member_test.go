@@ -162,6 +162,7 @@ func (m *member) reportUsage(closed <-chan struct{}) {
 		case <-tick.C:
 			var stats runtime.MemStats
 			runtime.GC()
+			runtime.GC() // the second empties the pools
 			runtime.ReadMemStats(&stats)
 			m.record(history.Event{Kind: history.Note, Text: fmt.Sprintf(usageFormat, stats.HeapAlloc, runtime.NumGoroutine())})
 		}
