@@ -91,7 +91,7 @@ func consumeCommand(std streams) *cobra.Command {
 	flags.BoolVarP(&f.json, "json", "J", false, "write JSON Lines")
 	flags.StringVarP(&f.keyDelim, "key-delimiter", "K", "", "write the key and this `text` before the value")
 	flags.StringVarP(&f.delim, "delimiter", "D", "", "write this `text` after the value, not a newline")
-	flags.BoolVarP(&f.nulls, "null", "Z", false, "write a null key or value as NULL")
+	flags.BoolVarP(&f.nulls, "null", "Z", false, "write a null or empty key or value as NULL")
 	flags.BoolVarP(&f.quiet, "quiet", "q", false, "report only errors")
 	flags.BoolVarP(&f.verbose, "verbose", "v", false, "log what the consumer does")
 	flags.Lookup("partition").DefValue = ""

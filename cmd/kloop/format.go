@@ -18,7 +18,7 @@ type encoder func(out []byte, rec *kloop.Record) []byte
 // style is how a format writes the bytes of a record.
 type style struct {
 	escape bool // for a terminal
-	nulls  bool // write NULL for a null key or value
+	nulls  bool // write NULL for a null or empty key or value, as kcat does
 }
 
 // formatEncoder compiles a format string in kcat's notation.
@@ -126,18 +126,20 @@ func millis(rec *kloop.Record) int64 {
 }
 
 func (s style) appendHeaders(out []byte, rec *kloop.Record) []byte {
-	s.nulls = true // as in kcat, with or without -Z
 	for i, h := range rec.Headers {
 		if i > 0 {
 			out = append(out, ',')
 		}
-		out = s.appendNullable(append(s.appendData(out, []byte(h.Key)), '='), h.Value)
+		out = s.appendData(append(s.appendData(out, []byte(h.Key)), '='), h.Value)
+		if h.Value == nil { // as in kcat, with or without -Z
+			out = append(out, "NULL"...)
+		}
 	}
 	return out
 }
 
 func (s style) appendNullable(out, data []byte) []byte {
-	if data == nil && s.nulls {
+	if len(data) == 0 && s.nulls {
 		return append(out, "NULL"...)
 	}
 	return s.appendData(out, data)

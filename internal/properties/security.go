@@ -62,6 +62,7 @@ func (t *table) sasl() *SASL {
 		t.fail(key, "it must be PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512")
 	}
 
+	t.name("sasl.username") // quotes would otherwise show only as a refused login
 	login.User, login.Password = t.literal("sasl.username"), t.literal("sasl.password")
 	switch {
 	case t.has(jaasKey):

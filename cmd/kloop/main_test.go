@@ -1,0 +1,94 @@
+package main
+
+import (
+	"bytes"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
+
+	"github.com/kloop/kloop/tests/cluster"
+)
+
+// asCommand makes the test binary act as the command, which saves a build.
+const asCommand = "KLOOP_TEST_AS_COMMAND"
+
+func TestMain(m *testing.M) {
+	if os.Getenv(asCommand) != "" {
+		main()
+	}
+	goleak.VerifyTestMain(m)
+}
+
+// output is a stream that can be read while it is written.
+type output struct {
+	mu  sync.Mutex
+	buf bytes.Buffer
+}
+
+func (o *output) Write(p []byte) (int, error) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.buf.Write(p)
+}
+
+func (o *output) String() string {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.buf.String()
+}
+
+// invoke runs the command in this process.
+func invoke(t *testing.T, args ...string) (status int, stdout, stderr string) {
+	var out, err output
+	status = run(t.Context(), args, streams{out: &out, err: &err})
+	return status, out.String(), err.String()
+}
+
+// consume returns the output of a "kloop consume" that must succeed.
+func consume(t *testing.T, c *cluster.Cluster, args ...string) string {
+	t.Helper()
+	status, stdout, stderr := invoke(t, slices.Concat([]string{"consume", "-b", c.Bootstrap()}, args)...)
+	require.Equal(t, exitOK, status, "%v: %s", args, stderr)
+	return stdout
+}
+
+// spawn starts "kloop consume" as a process, and returns its output pipe.
+func spawn(t *testing.T, c *cluster.Cluster, args ...string) (*exec.Cmd, *os.File, *output) {
+	t.Helper()
+	r, w, err := os.Pipe()
+	require.NoError(t, err)
+	defer w.Close()
+	stderr := new(output)
+	cmd := exec.CommandContext(c.Context(), os.Args[0], slices.Concat([]string{"consume", "-b", c.Bootstrap()}, args)...)
+	cmd.Env = append(os.Environ(), asCommand+"=1", "GORACE=atexit_sleep_ms=0")
+	cmd.Stdout, cmd.Stderr = w, stderr
+	require.NoError(t, cmd.Start())
+	t.Cleanup(func() { _, _, _ = cmd.Process.Kill(), cmd.Wait(), r.Close() })
+	return cmd, r, stderr
+}
+
+func exitStatus(cmd *exec.Cmd) int {
+	_ = cmd.Wait()
+	return cmd.ProcessState.ExitCode()
+}
+
+func TestMistakesInTheCommandLineAreNamed(t *testing.T) {
+	const ok = "consume -b 127.0.0.1:1 -t x "
+	for line, want := range map[string]string{
+		"consum": "consume", "consume -t x": "-b", "consume -b 127.0.0.1:1": "-t", "demo extra": "extra",
+		ok + "--nope": "--nope", ok + "-c 0": "-c is 0", ok + "-p -1": "-p is -1", ok + "-p one": "one",
+		ok + "-o stored": "-G", ok + "-o 2026-01-01": "zone", ok + "-J -f %s": "-J", ok + "-f %z": "%z",
+		ok + "-f 100%": `"%"`, ok + `-D \x1`: "two hexadecimal", ok + `-f \q`: `\q`,
+	} {
+		status, stdout, stderr := invoke(t, strings.Fields(line)...)
+		require.Equal(t, exitUsage, status, line)
+		require.Contains(t, stderr, want, line)
+		require.Empty(t, stdout, line)
+	}
+}
