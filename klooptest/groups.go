@@ -77,8 +77,8 @@ func (c *Cluster) idle(peer *kloop.Consumer, topics []string) {
 	}))
 	c.must(err, "add a member")
 	go func() {
-		for range sub.Records(context.Background()) {
-			continue // only errors come, and Close ends the loop
+		for _, err := range sub.Records(context.Background()) {
+			_ = err // a member that fails shows as a group that does not settle
 		}
 	}()
 }
