@@ -262,15 +262,19 @@ func (m *member) tidy() {
 	}
 }
 
-func (m *member) inspect() {
+func (m *member) status(ctx context.Context) {
 	m.w.reach("call Status")
 	m.expect(m.call(history.Event{Op: "Status"}, func() error {
-		status, err := m.c.Status(m.patience())
+		status, err := m.c.Status(ctx)
 		if err == nil {
 			m.w.reach("state " + string(status.State))
 		}
 		return err
 	}))
+}
+
+func (m *member) inspect() {
+	m.status(m.patience())
 	if m.dice.chance(0.5) {
 		m.w.reach("call Committed")
 		_, tp := m.anyPartition()

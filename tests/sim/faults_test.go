@@ -69,7 +69,7 @@ func (w *world) strike() {
 		option{when(hard, 2), func() {
 			w.setTrap(m, trap{mishap: pick(d, lateReply, lateRequest), delay: d.upTo(12 * time.Second), harmful: true})
 		}},
-		option{when(hard, 2), func() { w.silence(m) }},
+		option{when(hard, 2), func() { w.silence(m, time.Second+d.upTo(2*session)) }},
 		option{when(hard, 2), func() { w.impair("", refusalLasts); w.refuse("fencing code", pick(d, fencing...)) }},
 		option{when(hard, 1), func() { w.kill(m) }},
 		option{when(w.plan.Deletes, 5), w.deleteTopic},
@@ -120,8 +120,7 @@ func (w *world) moveCoordinator() {
 }
 
 // silence holds back all that a member sends or is sent, for a while.
-func (w *world) silence(m *member) {
-	lasts := time.Second + w.dice.upTo(2*session)
+func (w *world) silence(m *member, lasts time.Duration) {
 	w.fault("silence", "around %s for %v", m.name, lasts)
 	w.impair(m.name, lasts)
 	until := time.Now().Add(lasts)

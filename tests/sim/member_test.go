@@ -98,6 +98,7 @@ func (w *world) join() {
 		for _, selection := range selections {
 			m.subscribe(selection)
 		}
+		m.status(context.Background())
 	})
 }
 

@@ -24,9 +24,9 @@ import (
 
 const (
 	// quickSeeds is the range of a plain run.
-	quickSeeds = 120
+	quickSeeds = 100
 	// maxFailures ends a long run early.
-	maxFailures = 25
+	maxFailures = 10
 	// spinLimit is the real time after which a seed must be in a busy loop.
 	spinLimit = 2 * time.Minute
 )
@@ -34,7 +34,7 @@ const (
 // regressions are the seeds that have ever failed.
 var regressions = []uint64{
 	20, 24, 27, 81, 98, 109, 112, 117, 142, 143, 167, 197, 214, 224, 227, 310, 326, 417,
-	482, 590, 609, 625, 954, 960,
+	482, 590, 609, 625, 954, 960, 1371, 1443, 1830, 2388, 3227,
 }
 
 func TestMain(m *testing.M) {

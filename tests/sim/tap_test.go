@@ -189,7 +189,7 @@ func (t *tap) left(code int16) {
 	if code == 0 && t.asking && !t.joined {
 		t.join(0) // the broker had it, though the join was never answered
 	}
-	if code == 0 || t.joined && code == kerr.UnknownMemberID.Code {
+	if code == 0 || t.joined && (code == kerr.UnknownMemberID.Code || code == kerr.FencedMemberEpoch.Code) {
 		t.joined, t.asking = false, false
 		t.m.record(history.Event{Kind: history.Left})
 	}

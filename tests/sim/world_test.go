@@ -137,6 +137,7 @@ func (w *world) settle() {
 	}
 	deadline := time.Now().Add(settleWithin)
 	w.log.Record(history.Event{Kind: history.Calm})
+	var preparing rebalance
 	for round := 0; time.Now().Before(deadline); round++ {
 		// Calls that began before the calm may still close, stop or pause something.
 		if !slices.ContainsFunc(w.live(), (*member).readsAll) || w.awaitsRestart() {
@@ -157,11 +158,35 @@ func (w *world) settle() {
 			w.spawn(m.tidy)
 		}
 		time.Sleep(time.Second)
+		w.endLongRebalance(&preparing)
 		if w.caughtUp() {
 			break
 		}
 	}
 	w.log.Record(history.Event{Kind: history.Settled})
+}
+
+// rebalance is the generation that a classic group is preparing to leave.
+type rebalance struct {
+	generation int32
+	since      time.Time
+}
+
+// endLongRebalance ends a rebalance that Kafka would have ended long ago. kfake
+// starts its timer again at every JoinGroup, so two members that retry in turn
+// keep it from firing unless they are held back.
+func (w *world) endLongRebalance(r *rebalance) {
+	switch info := w.fake.GroupInfo(group); {
+	case info == nil || info.State != "PreparingRebalance":
+		*r = rebalance{}
+	case r.since.IsZero() || r.generation != info.Epoch:
+		*r = rebalance{info.Epoch, time.Now()}
+	case time.Since(r.since) > 2*maxPoll:
+		*r = rebalance{}
+		for _, m := range w.live() {
+			w.silence(m, maxPoll+time.Second)
+		}
+	}
 }
 
 // caughtUp reports whether each partition is committed to its end, and has one
