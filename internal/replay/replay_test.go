@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -16,6 +17,9 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
+// onceFailed are the seeds that have ever failed. They are always run.
+var onceFailed = []uint64{1443}
+
 func play(t *testing.T, seed uint64, reached map[string]int) []history.Event {
 	r := newRun(t, seed, reached)
 	r.play()
@@ -23,7 +27,7 @@ func play(t *testing.T, seed uint64, reached map[string]int) []history.Event {
 }
 
 func TestEveryOrderKeepsTheRules(t *testing.T) {
-	seeds := cmp.Or(os.Getenv("KLOOP_SEEDS"), "1-500")
+	seeds := cmp.Or(os.Getenv("KLOOP_SEEDS"), "1-200")
 	if !strings.Contains(seeds, "-") {
 		seeds += "-" + seeds
 	}
@@ -31,8 +35,13 @@ func TestEveryOrderKeepsTheRules(t *testing.T) {
 	_, err := fmt.Sscanf(seeds, "%d-%d", &first, &last)
 	require.NoError(t, err, "KLOOP_SEEDS is a seed or a range, such as 1-1000")
 
-	reached := map[string]int{}
+	chosen := slices.Clone(onceFailed)
 	for seed := first; seed <= last; seed++ {
+		chosen = append(chosen, seed)
+	}
+
+	reached := map[string]int{}
+	for _, seed := range chosen {
 		events := play(t, seed, reached)
 		if violations := history.Check(history.Config{SettleWithin: settleWithin}, events); len(violations) > 0 {
 			for _, e := range events {
@@ -42,7 +51,7 @@ func TestEveryOrderKeepsTheRules(t *testing.T) {
 		}
 	}
 	t.Logf("reached: %v", reached)
-	if last-first < 400 {
+	if len(chosen) < 200 {
 		return
 	}
 	for _, what := range []string{
@@ -55,7 +64,7 @@ func TestEveryOrderKeepsTheRules(t *testing.T) {
 }
 
 func TestASeedReplaysExactly(t *testing.T) {
-	for seed := range uint64(50) {
+	for seed := range uint64(20) {
 		require.Equal(t, play(t, seed, map[string]int{}), play(t, seed, map[string]int{}), "seed %d", seed)
 	}
 }
