@@ -22,7 +22,7 @@ import (
 func TestEveryRecordIsReadOnceAndInOrderAcrossHandovers(t *testing.T) {
 	const partitions, writers = 12, 10
 	// In a step, each writer adds stride records to each partition.
-	records, handovers, stride := 20_000, 6, 3
+	records, handovers, stride := 20_000, 6, 10
 	if full() {
 		records, handovers, stride = 1_000_000, 30, 25
 	}
