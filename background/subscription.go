@@ -276,7 +276,9 @@ func (l *Loop) mayFinish(sub *subscription) bool {
 	case l.closing != nil:
 		// The last one ends with the loop, so that a program whose main ends with
 		// its reader has left the group.
-		return len(l.subs) > 1
+		// An earlier Unsubscribe keeps its own deadline.
+		return len(l.subs) > 1 ||
+			sub.limits.finishBy.Before(l.closing.limits.finishBy) && !l.now.Before(l.leaveDeadline(sub.limits, sub.releasedAt))
 	case l.member == nil:
 		return true
 	case l.resubscribe:
