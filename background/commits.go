@@ -22,6 +22,13 @@ func (l *Loop) ask(p *partition) {
 	}
 }
 
+// refresh is ask, for a commit that also heals one that arrived out of order.
+func (l *Loop) refresh(p *partition) {
+	if l.ask(p); p.live() && !p.deleted {
+		l.commits.Repair(l.now, p.commit)
+	}
+}
+
 // commitSoon commits a done that no record will bring back after a crash.
 func (l *Loop) commitSoon(p *partition) {
 	if l.cfg.AutoCommit > 0 {
@@ -41,7 +48,7 @@ func (l *Loop) autoCommit() {
 	default:
 		for _, p := range l.partitions() {
 			if p.live() {
-				l.ask(p)
+				l.refresh(p)
 			}
 		}
 	}
@@ -61,7 +68,7 @@ func (l *Loop) onCommit(e events.Commit) {
 	}
 	entries := make([]*offsets.Entry, 0, len(l.parts))
 	for _, p := range l.partitions() {
-		l.ask(p)
+		l.refresh(p)
 		entries = append(entries, p.commit)
 	}
 	l.commits.Wait(entries, l.now.Add(patience), func(err error) {

@@ -13,6 +13,9 @@ import (
 	"github.com/kloop/kloop/internal/wire"
 )
 
+// strayLife is how long a request on an abandoned connection is taken to live.
+const strayLife = time.Minute
+
 var errOmitted = errors.New("the broker's reply left the partition out")
 
 // Stamp is who commits. With no MemberID the commit comes from outside the group.
@@ -107,6 +110,12 @@ func (q *Queue) Handle(now time.Time, c *Commit, reply wire.Reply) Outcome {
 		}
 		if out.Err == nil {
 			out.Err = err
+		}
+		if reply.Err != nil {
+			if !now.Before(e.strayUntil) {
+				e.stray = it.point.Offset
+			}
+			e.strayUntil = now.Add(strayLife)
 		}
 		if out.retry(e, err, c.Stamp.MemberID != "") {
 			e.Err = err

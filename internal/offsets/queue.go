@@ -30,6 +30,10 @@ type Entry struct {
 	queued         bool
 	retry          backoff.Timer
 	waits          []wait
+	// stray is the offset of a request that got no answer. Until strayUntil, the
+	// broker may yet apply it on top of a newer one.
+	stray      int64
+	strayUntil time.Time
 }
 
 // NewEntry returns an entry with nothing done and nothing committed.
@@ -99,6 +103,13 @@ type Queue struct {
 // Ask queues a commit of e.Done, unless the broker is known to have it.
 func (q *Queue) Ask(e *Entry) {
 	if e.Pending() && e.want != e.Done || !e.Pending() && e.Dirty() {
+		q.Force(e)
+	}
+}
+
+// Repair commits again what an unanswered request may have undone.
+func (q *Queue) Repair(now time.Time, e *Entry) {
+	if !e.Pending() && now.Before(e.strayUntil) && e.Done == e.Committed && e.Done.Offset != e.stray {
 		q.Force(e)
 	}
 }
