@@ -90,6 +90,7 @@ func command(ctx context.Context) error {
 	quick := flag.Bool("quick", false, "a short check, on kfake unless -brokers is given; its figures mean nothing")
 	rounds := flag.Int("rounds", fullPlan.rounds, "rounds of reading each workload")
 	delayRounds := flag.Int("delay-rounds", fullPlan.delayRounds, "rounds of measuring each workload's delay")
+	trials := flag.Int("trials", fullPlan.trials, "trials of a handover and of a close")
 	readFor := flag.Duration("time", fullPlan.readFor, "a client reads its topic again until this much time has passed")
 	saved := flag.String("publish", "", "measure nothing, but put this results `file` into docs/performance.md")
 	flag.BoolVar(&b.profile, "profile", false, "write a CPU profile of each client's last round to the output directory")
@@ -110,6 +111,8 @@ func command(ctx context.Context) error {
 			b.plan.rounds = *rounds
 		case "delay-rounds":
 			b.plan.delayRounds = *delayRounds
+		case "trials":
+			b.plan.trials = *trials
 		case "time":
 			b.plan.readFor = *readFor
 		}
@@ -122,8 +125,8 @@ func command(ctx context.Context) error {
 		return fmt.Errorf("unexpected argument %q; see -help", flag.Arg(0))
 	case err != nil:
 		return errors.New("run this command in the bench directory")
-	case b.plan.rounds < 1 || b.plan.delayRounds < 0:
-		return errors.New("-rounds must be at least 1, and -delay-rounds at least 0")
+	case b.plan.rounds < 1 || b.plan.trials < 1 || b.plan.delayRounds < 0:
+		return errors.New("-rounds and -trials must be at least 1, and -delay-rounds at least 0")
 	case *saved != "":
 		return publish(*saved)
 	}
@@ -203,13 +206,13 @@ func (b *bench) on(ctx context.Context, name string, r *results) (failures error
 			log.Printf("%s on %s: %.1f s", subject, f.Broker, time.Since(began).Seconds())
 		}
 	}
+	for _, w := range workloads {
+		step(w.name, func() error { return b.measure(ctx, on, w, f) })
+	}
 	for _, s := range scenarios {
 		if name == "kfake" || !s.fakeOnly {
 			step(s.name, func() error { return s.run(b, ctx, on, f) })
 		}
-	}
-	for _, w := range workloads {
-		step(w.name, func() error { return b.measure(ctx, on, w, f) })
 	}
 	return errors.Join(failures, ctx.Err())
 }
