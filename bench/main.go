@@ -36,7 +36,7 @@ type plan struct {
 
 var (
 	fullPlan = plan{
-		shrink: 1, rounds: 5, delayRounds: 3, readFor: 300 * time.Millisecond, probes: 200,
+		shrink: 1, rounds: 4, delayRounds: 4, readFor: 200 * time.Millisecond, probes: 250,
 		trials: 11, heartbeat: 5 * time.Second, level: time.Second,
 	}
 	quickPlan = plan{

@@ -12,7 +12,7 @@ import (
 )
 
 // probeInterval is the time between the records whose delay is measured.
-const probeInterval = 2 * time.Millisecond
+const probeInterval = time.Millisecond
 
 // measure runs every client on one workload.
 func (b *bench) measure(ctx context.Context, on broker, w workload, out *figures) error {

@@ -25,15 +25,15 @@ type workload struct {
 var workloads = []workload{
 	{name: "100B", records: 1_000_000, value: 100, partitions: 12},
 	{name: "1KB", records: 250_000, value: 1000, partitions: 12},
-	{name: "100KB", records: 3_000, value: 100_000, partitions: 12},
-	{name: "snappy", records: 500_000, value: 100, partitions: 12, codec: snappyCodec},
-	{name: "lz4", records: 500_000, value: 100, partitions: 12, codec: lz4Codec},
-	{name: "zstd", records: 500_000, value: 100, partitions: 12, codec: zstdCodec},
-	{name: "headers", records: 400_000, value: 100, partitions: 12, headers: true},
+	{name: "100KB", records: 2_400, value: 100_000, partitions: 12},
+	{name: "snappy", records: 300_000, value: 100, partitions: 12, codec: snappyCodec},
+	{name: "lz4", records: 300_000, value: 100, partitions: 12, codec: lz4Codec},
+	{name: "zstd", records: 1_000_000, value: 100, partitions: 12, codec: zstdCodec},
+	{name: "headers", records: 300_000, value: 100, partitions: 12, headers: true},
 	{name: "single", records: 200_000, value: 100, partitions: 12, single: true},
-	{name: "1-part", records: 500_000, value: 100, partitions: 1},
-	{name: "1000-part", records: 500_000, value: 100, partitions: 1000},
-	{name: "tls", records: 500_000, value: 100, partitions: 12, tls: true},
+	{name: "1-part", records: 300_000, value: 100, partitions: 1},
+	{name: "1000-part", records: 300_000, value: 100, partitions: 1000},
+	{name: "tls", records: 300_000, value: 100, partitions: 12, tls: true},
 }
 
 // client is a program under clients/ and one of its variants.
