@@ -31,8 +31,8 @@ type member struct {
 	c        *kloop.Consumer
 
 	// closing is set before the first Close, and gone after one has waited.
-	closing, gone atomic.Bool
-	subscribing   atomic.Int32
+	closing, gone        atomic.Bool
+	subscribing, stalled atomic.Int32
 
 	// mu also makes a look at a lease and the event that tells of it one step.
 	mu      sync.Mutex
@@ -246,11 +246,13 @@ func (m *member) call(e history.Event, f func() error) (err error) {
 // If that takes long, the member may lose its partitions.
 func (m *member) away() (back func()) {
 	timer := time.AfterFunc(stallLimit, func() {
+		m.stalled.Add(1)
 		m.w.reach("state reader stalled")
 		m.w.log.Record(history.Event{Kind: history.Impaired, Member: m.name, Text: "a reader is stalled"})
 	})
 	return func() {
 		if !timer.Stop() {
+			m.stalled.Add(-1)
 			m.w.recoverAfter(m.name, 0)
 		}
 	}

@@ -16,6 +16,7 @@ type tap struct {
 	m *member
 	// joined is set from an accepted join to a leave, and asking from any join.
 	joined, asking bool
+	leftAs         string // the member id of the last classic leave
 	granted        []history.Partition
 	// sessions holds what each broker's fetch session names.
 	sessions map[string][]history.Event
@@ -161,12 +162,16 @@ func (t *tap) answered(req kmsg.Request, resp kmsg.Response) {
 			t.join(resp.MemberEpoch)
 		}
 	case *kmsg.JoinGroupResponse:
-		if code = resp.ErrorCode; code == 0 {
+		// The answer to a join may be written after that to the leave which followed it.
+		if code = resp.ErrorCode; code == 0 && resp.MemberID != t.leftAs {
 			t.join(resp.Generation)
 		}
 	case *kmsg.LeaveGroupResponse:
 		if code = resp.ErrorCode; code == 0 && len(resp.Members) > 0 {
 			code = resp.Members[0].ErrorCode
+		}
+		if leave := req.(*kmsg.LeaveGroupRequest); code == 0 && len(leave.Members) > 0 {
+			t.leftAs = leave.Members[0].MemberID
 		}
 		t.left(code)
 	case *kmsg.SyncGroupResponse:

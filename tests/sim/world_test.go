@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kfake"
@@ -144,8 +145,10 @@ func (w *world) settle() {
 			w.join()
 		}
 		// kfake leaves an absent static member out of its plans, and makes no new
-		// plan when it returns. A newcomer brings one.
-		if round == 15 && w.plan.Static && w.plan.Protocol == "consumer" {
+		// plan when it returns. And a classic static leader that returns is not shown
+		// the old plan, so it misses a topic that grew meanwhile, unless it alone wants
+		// that topic. A newcomer brings a new plan.
+		if round == 15 && w.plan.Static {
 			w.join()
 		}
 		for _, p := range w.topics.all() {
@@ -192,6 +195,10 @@ func (w *world) endLongRebalance(r *rebalance) {
 // caughtUp reports whether each partition is committed to its end, and has one
 // reader that is not about to go.
 func (w *world) caughtUp() bool {
+	synctest.Wait() // so that the history has all that the broker has done
+	if slices.ContainsFunc(w.members, func(m *member) bool { return m.stalled.Load() > 0 }) {
+		return false // it may have partitions only in name
+	}
 	info := w.fake.GroupInfo(group)
 	for _, p := range w.topics.all() {
 		owners := 0
