@@ -125,9 +125,10 @@ func (s *source) advance(c *events.Chunk) bool {
 	more, err := c.Decoder.NextBatch(&s.scratch, lease.Cursor.Next)
 	switch {
 	case err != nil && c.Decoder.Passed() < c.End:
+		// The loop hears this first, or it could take the chunk for read.
+		s.feed.Port.Post(events.Unreadable{Lease: lease, Err: err})
 		s.finish(c, c.Decoder.Passed())
 		s.err = lease.Fault(lease.Cursor.Next, err)
-		s.feed.Port.Post(events.Unreadable{Lease: lease, Err: err})
 	case !more:
 		s.finish(c, c.End)
 	}

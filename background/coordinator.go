@@ -29,7 +29,10 @@ type coordinator struct {
 	joinedAt   time.Time // when a Joining request last ended
 	// committed is set if the last request was a commit, so that lookups get a turn.
 	committed bool
-	stuck     stuck
+	// yields is set when a heartbeat has been answered. From a slow coordinator the
+	// next is due by then, so a commit or a lookup would never get a turn.
+	yields bool
+	stuck  stuck
 }
 
 type flight struct {
@@ -53,7 +56,7 @@ func (c *coordinator) joining() bool {
 
 // press makes the coordinator's connection fit a deadline.
 func (c *coordinator) press(now time.Time, by limits) {
-	after := min(max(by.finishBy.Sub(now)/10, 200*time.Millisecond), 2*time.Second)
+	after := min(max(by.finishBy.Sub(now)/4, 200*time.Millisecond), 3*time.Second)
 	if c.stuck.after == 0 || after < c.stuck.after {
 		c.stuck.after, c.stuck.spare = after, true
 	}
@@ -114,14 +117,25 @@ func (l *Loop) talkToCoordinator() {
 	if c.join == nil {
 		l.sendMember(wire.LaneJoin)
 	}
-	if c.main != nil || l.sendMember(wire.LaneCoordinator) {
+	if c.main != nil {
 		return
 	}
-	if c.committed {
-		c.committed = !l.sendLookup() && l.sendCommit()
-	} else if c.committed = l.sendCommit(); !c.committed {
-		l.sendLookup()
+	yields := c.yields
+	c.yields = false
+	if sent := yields && l.sendOffsets() || l.sendMember(wire.LaneCoordinator); !sent {
+		l.sendOffsets()
 	}
+}
+
+// sendOffsets sends a commit or a lookup, in turns if both are due.
+func (l *Loop) sendOffsets() bool {
+	c := &l.coord
+	if c.committed && l.sendLookup() {
+		c.committed = false
+		return true
+	}
+	c.committed = l.sendCommit()
+	return c.committed || l.sendLookup()
 }
 
 func (l *Loop) needsCoordinator() bool {
@@ -138,7 +152,10 @@ func (l *Loop) sendMember(lane wire.Lane) bool {
 	}
 	req := member.Next(l.now, lane)
 	if req != nil {
-		l.sendCoordinator(lane, req.Call, req.Joining, func(reply wire.Reply) { member.Handle(l.now, req, reply) })
+		l.sendCoordinator(lane, req.Call, req.Joining, func(reply wire.Reply) {
+			l.coord.yields = lane == wire.LaneCoordinator && reply.Err == nil
+			member.Handle(l.now, req, reply)
+		})
 	}
 	l.hearMember()
 	return req != nil

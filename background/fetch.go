@@ -188,17 +188,11 @@ func (l *Loop) shed(sub *subscription, chosen func(*partition) bool) {
 // for the room. It looks once a second, and at once after a Pause.
 func (l *Loop) makeRoom(sub *subscription) {
 	if !sub.share.Starved || sub.phase != events.PhaseRunning {
-		sub.shedAt = time.Time{}
 		return
 	}
 	if sub.hasPaused {
 		sub.hasPaused = false
-		l.shed(sub, func(p *partition) bool {
-			return p.lease.Gate()&events.Paused != 0
-		})
-	}
-	if sub.shedAt.IsZero() {
-		sub.shedAt = l.now.Add(stuckAfter)
+		l.shed(sub, func(p *partition) bool { return p.lease.Gate()&events.Paused != 0 })
 	}
 	if l.now.Before(sub.shedAt) {
 		return

@@ -125,12 +125,14 @@ func (l *Loop) lastCommit(p *partition) {
 // release gives a partition up once its last commit has an outcome.
 func (l *Loop) release(p *partition) {
 	switch {
-	case p.deleted || l.cluster.Topic(p.Topic).Missing():
-		p.deleted, p.final = true, false
-		l.commits.Abandon(p.commit, sarama.ErrUnknownTopicOrPartition)
+	case p.deleted:
+		p.final = false
 	case !p.commit.Pending():
+		p.deleted = l.vanishing(p)
 	case l.now.Before(l.commitDeadline(p)):
 		return
+	case l.vanishing(p):
+		l.commits.Abandon(p.commit, sarama.ErrUnknownTopicOrPartition)
 	default:
 		l.recall(p, p.commit.Delay(l.coord.err))
 	}

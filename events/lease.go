@@ -191,7 +191,7 @@ func (l *Lease) Begin(offset int64) { l.with(func(*offsets.Tracker) { l.start = 
 func (l *Lease) Replace(done int64) {
 	l.update(func(t *offsets.Tracker) {
 		t.Mark(l.marks.Swap(done))
-		t.Replace(done)
+		t.Replace(done, l.Taken())
 	})
 }
 

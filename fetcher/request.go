@@ -91,6 +91,8 @@ func (f *Fetcher) planFetch(alarm *backoff.Alarm, b *broker) *Fetch {
 	switch {
 	case sv.live == 0:
 		b.slots = nil
+		clear(b.index)
+		b.restart()
 		return nil
 	case sv.wanted == 0:
 		return nil

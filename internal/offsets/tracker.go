@@ -54,10 +54,10 @@ func (t *Tracker) Pass(from, end int64) {
 	t.Mark(0)
 }
 
-// Replace sets done, backwards too. Records that were finished stay finished,
-// so a later Ack still joins up with them.
-func (t *Tracker) Replace(done int64) {
-	t.floor, t.done = t.reach(), done
+// Replace sets done, backwards too. Records that were delivered, up to taken,
+// and finished stay finished, so a later Ack still joins up with them.
+func (t *Tracker) Replace(done, taken int64) {
+	t.floor, t.done = min(t.reach(), taken), done
 }
 
 // Unread says that a record's span went back to the queue undelivered.

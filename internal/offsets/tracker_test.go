@@ -36,9 +36,18 @@ func TestMemoryGrowsWithHolesNotWithAcks(t *testing.T) {
 func TestAcksJoinUpAfterDoneWasMovedBack(t *testing.T) {
 	var tracker Tracker
 	tracker.Mark(10)
-	tracker.Replace(3)
+	tracker.Replace(3, 12)
 	tracker.Ack(11, 12)
 	require.EqualValues(t, 3, tracker.Done())
 	tracker.Ack(10, 11)
 	require.EqualValues(t, 12, tracker.Done())
+}
+
+func TestDoneThatWentForwardAndBackCoversNoLaterRecord(t *testing.T) {
+	var tracker Tracker
+	tracker.Mark(50)
+	tracker.Replace(1000, 50)
+	tracker.Replace(50, 50)
+	tracker.Ack(60, 61)
+	require.EqualValues(t, 50, tracker.Done())
 }

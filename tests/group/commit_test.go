@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -289,5 +290,27 @@ func TestCloseAnswersTheCallsThatStillWait(t *testing.T) {
 			require.False(t, call.running(), "call %d", i)
 			require.Error(t, call.err, "call %d", i)
 		}
+	})
+}
+
+func TestHeartbeatsToASlowCoordinatorLeaveRoomForCommits(t *testing.T) {
+	kit.RunFake(t, func(t *testing.T, e *kit.Env) {
+		m := join(e, filled(e, 1, 10), setup{opts: with(noTimedCommit())})
+		m.breakAt(3)
+		var slow atomic.Bool
+		slow.Store(true)
+		defer slow.Store(false)
+		fake := e.Kfake()
+		fake.ControlKey(keyFor(e, kmsg.Heartbeat).Int16(), func(kmsg.Request) (kmsg.Response, error, bool) { //nolint:revive // kfake's signature.
+			if fake.KeepControl(); slow.Load() {
+				fake.SleepControl(func() { time.Sleep(6 * time.Second) }) // longer than the interval
+			}
+			return nil, nil, false
+		})
+		m.awaitHeartbeats(2)
+		require.NoError(t, m.Commit(e.Context()))
+		require.Equal(t, offsets{0: 3}, m.stored())
+		slow.Store(false)
+		time.Sleep(6 * time.Second) // the last slow reply
 	})
 }

@@ -154,11 +154,10 @@ func TestABlockedHookOrLoggerStallsNothing(t *testing.T) {
 		},
 	}
 	each(t, kit.Run, blockers, func(t *testing.T, e *kit.Env, blocker func(*barrier) kloop.Option) {
-		const timeout = 3 * time.Second
 		blocked := newBarrier(e)
 		defer blocked.open()
 		refusals := kloop.WithHooks(kloop.Hooks{OnRefusedMark: func(kloop.TopicPartition, int) {}})
-		m, _ := steady(e, blocker(blocked), refusals, kloop.WithCloseTimeout(timeout))
+		m, _ := steady(e, blocker(blocked), refusals)
 		m.evict()
 		blocked.await()
 		recs := m.awaitRecords(10)

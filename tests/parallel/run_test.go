@@ -203,6 +203,25 @@ func TestStuckPartitionDoesNotUseUpTheBuffer(t *testing.T) {
 	})
 }
 
+func TestStuckPartitionGivesWayWhileAnotherSubscriptionIsBusy(t *testing.T) {
+	kit.RunFake(t, func(t *testing.T, e *kit.Env) {
+		topic, busy, s := e.Topic(2), e.Topic(1), newStall(e, at(0, 0))
+		c := e.Consumer(kloop.WithBufferBytes(256 << 10))
+		fillLarge(e, topic, 0, 50)
+		run(e, e.Subscribe(c, busy), newJournal(e).handle)
+		run(e, e.Subscribe(c, topic), s.handle, kloop.WithWorkers(2))
+		awaitGate(e, c, part(topic, 0), kloop.GateBackPressure)
+
+		fillLarge(e, topic, 1, 5)
+		for range 100 {
+			e.Produce(busy, cluster.Record{})
+			time.Sleep(100 * time.Millisecond)
+		}
+		require.Equal(t, span(0, 50), s.done.offsets(1))
+		s.release.fire()
+	}, cluster.Nodes(1))
+}
+
 func TestRecordLargerThanTheBufferIsHandled(t *testing.T) {
 	eachOrder(t, func(t *testing.T, e *kit.Env, opts ...kloop.RunOption) {
 		topic, c, seen := e.Topic(1), e.Consumer(kloop.WithBufferBytes(100)), newJournal(e)

@@ -257,6 +257,20 @@ func TestOneStaleMetadataReplyNeitherRepeatsNorSkipsARecord(t *testing.T) {
 	}
 }
 
+func TestCloseCommitsThroughOneStaleMetadataReply(t *testing.T) {
+	inFakeGroup(t, func(t *testing.T, e *env) {
+		topic := e.filled(1, 5)
+		c := e.member(kloop.WithMetadataMaxAge(time.Second), kloop.WithAutoCommit(time.Hour))
+		e.read(e.Subscribe(c, topic)).expect(topic, offsets{0: span(0, 5)})
+
+		reveal := e.hideTopic(topic)
+		e.AwaitStatus(c, "the topic to be missed", func(s kloop.Status) bool { return len(s.MissingTopics) > 0 })
+		reveal()
+		require.NoError(t, c.Close())
+		require.Equal(t, map[int32]int64{0: 5}, e.Committed(e.GroupID, topic))
+	})
+}
+
 func TestAMissingTopicIsNeverCreated(t *testing.T) {
 	eager := sarama.NewConfig()
 	eager.Metadata.AllowAutoTopicCreation = true
