@@ -151,8 +151,10 @@ func (m *member) checkVerdict(verdict string) {
 
 // closed follows a call that has waited for the end of Close.
 func (m *member) closed() {
+	var evicted bool
+	m.link.change(func() { evicted = m.link.tap.evicted })
 	m.mu.Lock()
-	m.recordLocked(history.Event{Kind: history.Closed, Remain: m.remains})
+	m.recordLocked(history.Event{Kind: history.Closed, Remain: m.remains || evicted})
 	m.mu.Unlock()
 	m.gone.Store(true)
 	if n := len(m.link.open()); n > 0 {

@@ -16,8 +16,11 @@ type tap struct {
 	m *member
 	// joined is set from an accepted join to a leave, and asking from any join.
 	joined, asking bool
-	leftAs         string // the member id of the last classic leave
-	granted        []history.Partition
+	// evicted says that the broker no longer knows the member, so no leave is due.
+	// unheard says that the answer to a leave has not arrived, so another may follow.
+	evicted, unheard bool
+	leftAs           string // the member id of the last classic leave
+	granted          []history.Partition
 	// sessions holds what each broker's fetch session names.
 	sessions map[string][]history.Event
 }
@@ -179,13 +182,14 @@ func (t *tap) answered(req kmsg.Request, resp kmsg.Response) {
 	case *kmsg.HeartbeatResponse:
 		code = resp.ErrorCode
 	}
+	t.evicted = t.evicted || code == kerr.UnknownMemberID.Code
 	if code != 0 {
 		t.m.note("%s is refused: %s", kmsg.NameForKey(req.Key()), codeName(code))
 	}
 }
 
 func (t *tap) join(epoch int32) {
-	t.joined = true
+	t.joined, t.evicted, t.unheard = true, false, false
 	t.m.record(history.Event{Kind: history.Joined, Text: fmt.Sprint("at epoch ", epoch)})
 }
 
@@ -194,8 +198,8 @@ func (t *tap) left(code int16) {
 	if code == 0 && t.asking && !t.joined {
 		t.join(0) // the broker had it, though the join was never answered
 	}
-	if code == 0 || t.joined && (code == kerr.UnknownMemberID.Code || code == kerr.FencedMemberEpoch.Code) {
-		t.joined, t.asking = false, false
+	if code == 0 && !t.unheard || t.joined && (code == kerr.UnknownMemberID.Code || code == kerr.FencedMemberEpoch.Code) {
+		t.joined, t.asking, t.unheard = false, false, true
 		t.m.record(history.Event{Kind: history.Left})
 	}
 }
@@ -228,6 +232,9 @@ func (t *tap) committed(req *kmsg.OffsetCommitRequest, resp *kmsg.OffsetCommitRe
 
 // heard records the grants of a reply that has reached the member.
 func (t *tap) heard(resp kmsg.Response) {
+	if key := kmsg.Key(resp.Key()); key == kmsg.LeaveGroup || key == kmsg.ConsumerGroupHeartbeat {
+		t.unheard = false
+	}
 	var given []history.Partition
 	switch resp := resp.(type) {
 	case *kmsg.ConsumerGroupHeartbeatResponse:
