@@ -108,7 +108,9 @@ func (m *Consumer) Handle(now time.Time, req *Request, reply wire.Reply) {
 		// Whatever else the answer is, a leave has nothing more to try.
 		m.present, m.leaving = false, false
 		if m.evict {
-			m.evict = false
+			// A static member's entry still holds its partitions, and is owed a real
+			// leave if the member does not join again.
+			m.evict, m.present = false, hb.epoch == epochStatic
 			m.retry.Fail(now)
 		}
 	case err != nil:
