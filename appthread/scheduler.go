@@ -34,7 +34,7 @@ type scheduler struct {
 	ready   laneHeap
 	asleep  []*lane
 	parked  []*flow
-	spare   []*lane
+	spare   sync.Pool // of empty lanes, so that the room for a backlog is given back
 	seq     uint64
 	idle    int
 	full    bool // the dispatcher waits for the ready lanes to run low
@@ -161,9 +161,7 @@ func (s *scheduler) keyOf(t *task) uint64 {
 func (s *scheduler) laneOf(f *flow, key uint64) *lane {
 	l := f.lanes[key]
 	if l == nil {
-		if n := len(s.spare); n > 0 {
-			l, s.spare = s.spare[n-1], s.spare[:n-1]
-		} else {
+		if l, _ = s.spare.Get().(*lane); l == nil {
 			l = &lane{}
 		}
 		l.flow, l.key, f.lanes[key] = f, key, l
@@ -257,7 +255,7 @@ func (s *scheduler) finish(t *turn) {
 		s.ready.push(l)
 	default:
 		delete(f.lanes, l.key)
-		s.spare = append(s.spare, l)
+		s.spare.Put(l)
 	}
 	clear(t.tasks)
 	s.unclog(f)
