@@ -106,7 +106,7 @@ func (b *bench) delay(ctx context.Context, c client, t *topic, out *figures) err
 	if err := t.empty(ctx); err != nil {
 		return err
 	}
-	if err := t.fill(ctx, 1); err != nil {
+	if err := t.writeAll(ctx, func(p int) ([]byte, error) { return t.batch(p, 1) }); err != nil {
 		return err
 	}
 	spec := t.job(job.Delay)
@@ -132,6 +132,9 @@ func (b *bench) delay(ctx context.Context, c client, t *topic, out *figures) err
 	})
 	if err != nil {
 		return err
+	}
+	if len(res.Times) != b.plan.probes {
+		return fmt.Errorf("%s timed %d records of %d", c.name, len(res.Times), b.plan.probes)
 	}
 	var delays series
 	for _, d := range res.Times[len(res.Times)/10:] { // the first ones warm the process

@@ -89,7 +89,7 @@ func (t *topic) close() {
 	t.stop()
 }
 
-// fill writes each records to every partition.
+// fill writes each records to every partition. They must be of one length.
 func (t *topic) fill(ctx context.Context, each int) error {
 	end := t.next[0] + int64(each)
 	for t.next[0] < end {
