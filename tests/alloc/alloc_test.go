@@ -143,7 +143,9 @@ func TestNoReaderAllocatesForEachRecord(t *testing.T) {
 			assert.Less(t, measure(t, c, topic, read).allocs, fewAllocs, name)
 			reused := measure(t, c, topic, read, kloop.WithBufferReuse())
 			assert.Less(t, reused.allocs, fewAllocs, "%s with reuse", name)
-			assert.Less(t, reused.bytes, float64(fewBytes), "%s with reuse", name)
+			if poolsKeep {
+				assert.Less(t, reused.bytes, float64(fewBytes), "%s with reuse", name)
+			}
 		}
 	})
 }
