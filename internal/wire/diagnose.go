@@ -77,33 +77,51 @@ func (d *dialer) explainGreeting(ctx context.Context, addr string, err error) er
 }
 
 // explainFirstRequest looks for a SASL listener behind a hang-up on the first
-// request after ApiVersions. One shows by hanging up on a harmless request too,
-// and by listing its mechanisms when asked for one that it lacks.
+// request after ApiVersions. One lists its mechanisms when asked for one that it
+// lacks, and hangs up on a harmless request both before and after that. Less would
+// not do: some brokers list mechanisms on any listener, and cuts come in bursts.
 func (d *dialer) explainFirstRequest(ctx context.Context, addr string, err error) error {
-	var resp kmsg.Response
-	var askErr error
-	ask := func(req kmsg.Request, version int16) bool {
-		return d.probe(ctx, addr, func(c *conn) bool {
-			if d.greet(c, addr) != nil {
-				return false
-			}
-			var picked int16
-			if picked, askErr = c.versions.pick(req.Key(), 0, version); askErr != nil {
-				return false
-			}
-			req.SetVersion(picked)
-			resp, askErr = c.request(req, MaxSetupReply)
-			return c.ctx.Err() == nil
-		})
+	refuses := func() bool {
+		if _, known := d.admitted.Load(addr); known {
+			return false
+		}
+		_, askErr := d.ask(ctx, addr, kmsg.NewPtrDescribeGroupsRequest(), 5)
+		return errors.Is(askErr, errHungUp)
 	}
-	if !ask(kmsg.NewPtrDescribeGroupsRequest(), 5) || !errors.Is(askErr, errHungUp) {
+	if !refuses() {
 		return err
 	}
-	if ask(&kmsg.SASLHandshakeRequest{Mechanism: "NONE"}, 1) {
-		if r, ok := resp.(*kmsg.SASLHandshakeResponse); ok && sarama.KError(r.ErrorCode) == sarama.ErrUnsupportedSASLMechanism {
-			return fmt.Errorf("%w: this listener wants SASL (%s), and none is configured",
-				fault.ErrAuthentication, quote(strings.Join(r.SupportedMechanisms, ", ")))
-		}
+	resp, _ := d.ask(ctx, addr, &kmsg.SASLHandshakeRequest{Mechanism: "NONE"}, 1)
+	switch r, ok := resp.(*kmsg.SASLHandshakeResponse); {
+	case !ok || sarama.KError(r.ErrorCode) != sarama.ErrUnsupportedSASLMechanism:
+		return fmt.Errorf("%w; it answers ApiVersions and nothing else, so the listener may want SASL", err)
+	case !refuses():
+		return err
+	default:
+		return fmt.Errorf("%w: this listener wants SASL (%s), and none is configured",
+			fault.ErrAuthentication, quote(strings.Join(r.SupportedMechanisms, ", ")))
 	}
-	return fmt.Errorf("%w; it answers ApiVersions and nothing else, so the listener may want SASL", err)
+}
+
+var errNoVerdict = errors.New("the probe got no answer")
+
+// ask makes one request on a probe's connection. Any error but errNoVerdict is
+// the broker's reaction to that request.
+func (d *dialer) ask(ctx context.Context, addr string, req kmsg.Request, maxVersion int16) (resp kmsg.Response, err error) {
+	asked := d.probe(ctx, addr, func(c *conn) bool {
+		if d.greet(c, addr) != nil {
+			return false
+		}
+		var version int16
+		if version, err = c.versions.pick(req.Key(), 0, maxVersion); err != nil {
+			return false
+		}
+		req.SetVersion(version)
+		resp, err = c.request(req, MaxSetupReply)
+		return c.ctx.Err() == nil
+	})
+	if !asked {
+		return nil, errNoVerdict
+	}
+	return resp, err
 }

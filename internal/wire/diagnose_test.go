@@ -14,8 +14,10 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/IBM/sarama"
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kfake"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kloop/kloop/internal/fault"
 )
@@ -122,15 +124,37 @@ func TestARestartingBrokerIsNotAPermanentFailure(t *testing.T) {
 	}
 }
 
-func TestOneHangUpOnTheFirstRequestIsNotBlamedOnSASL(t *testing.T) {
+// cutting is a broker that lists mechanisms though it wants none, and hangs up on
+// the other requests whose numbers are in cut.
+func cutting(t *testing.T, cut func(n int32) bool) target {
 	var requests atomic.Int32
-	c := loopback(t, scripted(func(r request) {
-		if requests.Add(1) == 1 {
+	return loopback(t, scripted(func(r request) {
+		switch resp, handshake := r.ResponseKind().(*kmsg.SASLHandshakeResponse); {
+		case handshake:
+			resp.ErrorCode, resp.SupportedMechanisms = int16(sarama.ErrUnsupportedSASLMechanism), []string{"PLAIN"}
+			r.reply(resp)
+		case cut(requests.Add(1)):
 			r.hangUp()
+		default:
+			r.ok()
 		}
-		r.ok()
-	})).client(t, Config{})
+	}))
+}
+
+func TestABurstOfHangUpsIsNotBlamedOnSASL(t *testing.T) {
+	for _, burst := range []int32{1, 2} {
+		r := cutting(t, func(n int32) bool { return n <= burst }).client(t, Config{}).do(metadata())
+		requireFailure(t, r, nil, false, "closed the connection")
+		require.NotContains(t, r.Err.Error(), "SASL")
+	}
+}
+
+func TestAnAddressThatHasAnsweredIsNeverBlamedOnSASL(t *testing.T) {
+	c := cutting(t, func(n int32) bool { return n > 1 }).client(t, Config{})
+	require.NoError(t, c.do(metadata()).Err)
+	c.to.Lane = LaneFetch
 	r := c.do(metadata())
 	requireFailure(t, r, nil, false, "closed the connection")
 	require.NotContains(t, r.Err.Error(), "SASL")
+	require.EqualValues(t, 2, c.dials.Load(), "it is not probed")
 }

@@ -22,6 +22,8 @@ type dialer struct {
 	// greeted holds the addresses that have answered ApiVersions. Their hang-ups
 	// are not a TLS mismatch, so they are not probed for one.
 	greeted sync.Map
+	// admitted holds those that have answered a call, and so do not want SASL.
+	admitted sync.Map
 }
 
 func newDialer(cfg Config) *dialer {

@@ -28,9 +28,7 @@ type link struct {
 	mu    sync.Mutex
 	queue []job
 
-	// These belong to the goroutine.
-	conn     *conn
-	answered bool // some call has had a reply, so the listener lets this client in
+	conn *conn // belongs to the goroutine
 }
 
 func newLink(d *dialer, to Endpoint) *link {
@@ -137,7 +135,9 @@ func (l *link) do(call Call) (Reply, error) {
 	}
 	l.conn = c
 	reply, err := l.exchange(call)
-	if !l.answered && l.dialer.sasl == nil && errors.Is(err, errHungUp) {
+	if err == nil {
+		l.dialer.admitted.Store(l.to.Addr, struct{}{})
+	} else if l.dialer.sasl == nil && errors.Is(err, errHungUp) {
 		l.disconnect()
 		err = l.unlessDropped(l.dialer.explainFirstRequest(l.ctx, l.to.Addr, err))
 	}
@@ -145,9 +145,7 @@ func (l *link) do(call Call) (Reply, error) {
 }
 
 func (l *link) exchange(call Call) (Reply, error) {
-	reply, err := l.conn.call(call, l.dialer.cfg.RequestTimeout, l.dialer.cfg.MaxFetchReply)
-	l.answered = l.answered || err == nil
-	return reply, err
+	return l.conn.call(call, l.dialer.cfg.RequestTimeout, l.dialer.cfg.MaxFetchReply)
 }
 
 func (l *link) unlessDropped(err error) error {
