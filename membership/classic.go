@@ -48,7 +48,8 @@ type Classic struct {
 
 	join  classicJoin
 	pulse classicPulse
-	lead  *classicLead // nil for a follower
+	lead  *classicLead // nil for a follower that has no audit due
+	audit classicAudit
 	work  classicWork
 
 	leaveBy time.Time // when an unanswered leave is given up
@@ -133,7 +134,10 @@ func (c *Classic) Next(now time.Time, lane wire.Lane) *Request {
 	case lane == wire.LaneCoordinator && c.phase == classicLeaving:
 		return c.nextLeave(now)
 	case lane == wire.LaneCoordinator:
-		return c.nextHeartbeat(now)
+		if req := c.nextHeartbeat(now); req != nil {
+			return req
+		}
+		return c.nextAudit(now)
 	case lane == wire.LaneJoin && c.mayJoin(now) && c.join.offered:
 		return c.nextJoin(now)
 	case lane == wire.LaneJoin && c.phase == classicSyncing && c.call == nil:
@@ -154,6 +158,8 @@ func (c *Classic) Handle(now time.Time, req *Request, reply wire.Reply) {
 	case c.pulse.call:
 		c.pulse.call = nil
 		c.handleHeartbeat(now, req, reply)
+	case c.audit.call:
+		c.handleAudit(now, reply)
 	case c.call:
 		c.call = nil
 		switch req.Req.(type) {
@@ -179,6 +185,9 @@ func (c *Classic) Wake(alarm *backoff.Alarm) {
 	if c.work.running && !c.failed {
 		alarm.Add(c.work.deadline)
 	}
+	if c.mayAudit() {
+		alarm.Add(c.audit.retry.At())
+	}
 	c.wakePulse(alarm)
 	c.wakeLead(alarm)
 }
@@ -202,7 +211,7 @@ func (c *Classic) Identity() (Identity, bool) {
 // Settled implements Member. A member hears of a cooperative rebalance's second
 // round only by heartbeat, so it waits for one.
 func (c *Classic) Settled(time.Time) bool {
-	return c.phase == classicStable && c.pulse.calm && (c.lead == nil || c.lead.content())
+	return c.phase == classicStable && c.pulse.calm && c.audit.tries == 0 && (c.lead == nil || c.lead.content())
 }
 
 // Status implements Member.

@@ -35,7 +35,7 @@ type classicJoin struct {
 	// coordinator may have moved on to a generation that is not known here.
 	unanswered bool
 	// objected: the member has joined again over an assignment that it could not
-	// follow. It does so once, lest a faulty leader keep the group rebalancing.
+	// accept. It does so once, lest a faulty leader keep the group rebalancing.
 	objected bool
 
 	topics    []string // sent with the last join
@@ -161,6 +161,7 @@ func (c *Classic) joined(now time.Time, req *Request, resp *kmsg.JoinGroupRespon
 		c.pulse.due = now.Add(c.cfg.HeartbeatInterval)
 	}
 	c.phase = classicSyncing
+	c.planAudit(req, resp)
 	c.takeRole(now, resp, req.Joining && c.static() && version < classicJoinSkip)
 }
 

@@ -15,8 +15,10 @@ const classicRefreshEvery = time.Second
 
 // classicLead is what a leader knows in one generation.
 type classicLead struct {
-	// elected is false for a member that only watches, in case it is the leader.
-	elected bool
+	// elected is false for a member that only watches: for good (lasting) in case
+	// it is the leader, or else until its audit is over.
+	elected, lasting bool
+
 	members []assign.Member
 	topics  []string // of the whole group, sorted
 
@@ -46,10 +48,10 @@ func (c *Classic) takeRole(now time.Time, resp *kmsg.JoinGroupResponse, unsure b
 	before := c.lead
 	c.lead = nil
 	elected := resp.LeaderID == resp.MemberID
-	if !elected && !unsure {
+	if !elected && !unsure && c.audit.tries == 0 {
 		return
 	}
-	l := &classicLead{elected: elected, since: now, planBy: now.Add(c.roundTime())}
+	l := &classicLead{elected: elected, lasting: elected || unsure, since: now, planBy: now.Add(c.roundTime())}
 	topics := slices.Clone(c.join.topics)
 	if elected {
 		l.members = assign.DecodeMembers(resp.Members)
@@ -117,27 +119,12 @@ func (c *Classic) checkLead(now time.Time) {
 	case c.phase == classicPlanning && l.counts == nil && !now.Before(l.planBy):
 		c.rejoinNow() // the coordinator has given this round up
 	case c.phase != classicStable:
-	case l.changed, c.inheritedGap():
+	case l.changed:
 		c.rejoin()
 	case l.withholding() && !now.Before(l.followUp):
 		// The owner has not come back, as when its claim was left by a dead process.
 		c.rejoin()
 	}
-}
-
-// inheritedGap reports whether an assignment that this leader did not make
-// leaves partitions unread. It can tell only for topics that it alone wants.
-func (c *Classic) inheritedGap() bool {
-	l := c.lead
-	if !l.elected || l.plan != nil || l.counts == nil || l.members == nil {
-		return false
-	}
-	members := l.members
-	l.members = nil // once is enough
-	return slices.ContainsFunc(c.topics, func(topic string) bool {
-		shared := slices.ContainsFunc(members, func(m assign.Member) bool { return m.ID != c.memberID && m.Wants(topic) })
-		return !shared && len(c.join.previous.Partitions[topic]) < int(l.counts[topic])
-	})
 }
 
 func (c *Classic) wakeLead(alarm *backoff.Alarm) {

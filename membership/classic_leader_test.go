@@ -201,17 +201,6 @@ func TestClassicRestartedLeaderSkipsThePlanButWatches(t *testing.T) {
 	}
 }
 
-func TestClassicRestartedLeaderNoticesUnreadPartitions(t *testing.T) {
-	s := classicStart(t, classicStatic)
-	join := s.join()
-	resp := classicElect(join, 4)
-	resp.SkipAssignment = true
-	s.reply(join, resp)
-	s.grant(s.sync(), "a", 0)
-	s.metadata(map[string]int32{"a": 2})
-	s.join()
-}
-
 func TestClassicIgnoresThePlanOfAnAbandonedRound(t *testing.T) {
 	s := classicStart(t)
 	join := s.join()

@@ -119,6 +119,7 @@ func TestClassicSubscriptionChangeJoinsAgain(t *testing.T) {
 
 func TestClassicSessionIsCountedFromTheSendTime(t *testing.T) {
 	s := classicFollower(t, classicStatic)
+	s.metadata(map[string]int32{"a": 2})
 	s.pass(classicInterval)
 	beat := s.heartbeat()
 	s.pass(10 * time.Second)

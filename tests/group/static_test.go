@@ -4,11 +4,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/IBM/sarama"
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kloop/kloop"
+	"github.com/kloop/kloop/tests/cluster"
 	"github.com/kloop/kloop/tests/kit"
 )
 
@@ -51,6 +53,35 @@ func TestARestartOfAStaticMemberMovesNoPartition(t *testing.T) {
 		stays.awaitHeartbeats(3)
 		require.Equal(t, calls, stays.kinds())
 	})
+}
+
+func TestPartitionsMadeWhileTheStaticLeaderWasDownAreRead(t *testing.T) {
+	each(t, only(kloop.ProtocolClassic, cluster.Run), strategies(), func(t *testing.T, e *kit.Env, strategy kloop.Option) {
+		leader, follower := pair(e, static(e, "a", strategy), static(e, "b", strategy))
+		require.NoError(t, leader.Close())
+		e.AddPartitions(follower.topic, 2)
+
+		again := join(e, follower.topic, static(e, "a", strategy))
+		again.read(nil)
+		again.awaitOwned(2)
+		follower.awaitOwned(2)
+	})
+}
+
+func TestATopicThatAStaticFollowerAddsAtARestartIsRead(t *testing.T) {
+	each(t, only(kloop.ProtocolClassic, cluster.Run), strategies(), func(t *testing.T, e *kit.Env, strategy kloop.Option) {
+		leader, follower := pair(e, static(e, "a", strategy), static(e, "b", strategy))
+		require.NoError(t, follower.Close())
+
+		added := filled(e, 1, 1)
+		sub, err := e.Consumer(static(e, "b", strategy).opts...).Subscribe(e.Context(), []string{leader.topic, added})
+		require.NoError(t, err)
+		require.Equal(t, added, e.Poll(sub, 1)[0].Topic)
+	})
+}
+
+func strategies() map[string]kloop.Option {
+	return map[string]kloop.Option{"cooperative": cooperative(), "eager": kloop.WithStrategies(sarama.NewBalanceStrategyRange())}
 }
 
 func TestCloseOptionsDecideWhetherThePartitionsMoveAtOnce(t *testing.T) {

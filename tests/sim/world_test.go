@@ -144,11 +144,9 @@ func (w *world) settle() {
 		if !slices.ContainsFunc(w.live(), (*member).readsAll) || w.awaitsRestart() {
 			w.join()
 		}
-		// kfake leaves an absent static member out of its plans, and makes no new
-		// plan when it returns. And a classic static leader that returns is not shown
-		// the old plan, so it misses a topic that grew meanwhile, unless it alone wants
-		// that topic. A newcomer brings a new plan.
-		if round == 15 && w.plan.Static {
+		// Under KIP-848, kfake leaves an absent static member out of its plans, and
+		// makes no new plan when it returns. A newcomer brings one.
+		if round == 15 && w.plan.Static && w.plan.Protocol == "consumer" {
 			w.join()
 		}
 		for _, p := range w.topics.all() {
