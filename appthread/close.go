@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/kafka"
 )
 
 // verdict is a result that the first caller to finish fixes for all.
@@ -29,7 +30,7 @@ func (v *verdict) fix(subs ...*Subscription) error {
 
 // Close posts LeaveOnClose, and runs the callbacks of subscriptions that have no
 // reader until the loop has ended.
-func (c *Client) Close(ctx context.Context, leave events.LeaveMode) error {
+func (c *Client) Close(ctx context.Context, leave kafka.LeaveMode) error {
 	c.closing.Store(true)
 	deadline, _ := ctx.Deadline()
 	// This fails only when the loop has ended, and then there is nobody to wait for.

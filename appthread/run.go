@@ -68,7 +68,7 @@ func (d *dispatcher) dispatch() error {
 			// Looked at first, so that attend sees every callback that they free.
 			quiet := d.sched.quiet()
 			var err error
-			if next, err = d.attend(); err != nil || next == stepEnd && quiet {
+			if next, err = d.attend(); err != nil || !d.refill() && next == stepEnd && quiet {
 				return err
 			}
 		}
@@ -136,6 +136,24 @@ func (d *dispatcher) fill() bool {
 	return true
 }
 
+// refill admits the holes that were put back during a pause, for leases that
+// have been resumed and then halted. It reports whether there were any.
+func (d *dispatcher) refill() (found bool) {
+	for lease := range d.source.redo {
+		if lease.Gate() != events.Halted {
+			continue
+		}
+		var holes []task
+		for t, begun := (task{}), d.sched.begun(lease); d.source.replayBefore(lease, begun, &t.Record); {
+			t.from = ^t.from
+			holes = append(holes, t)
+		}
+		d.sched.admit(lease, holes)
+		found = found || len(holes) > 0
+	}
+	return found
+}
+
 // staff wakes idle workers, and starts more while lanes are waiting.
 func (d *dispatcher) staff() {
 	for n := min(d.sched.rouse(), d.run.Workers-d.spawned); n > 0; n-- {
@@ -174,6 +192,7 @@ func (d *dispatcher) work() (err error) {
 // vacate reports whether no handler holds a record of the partitions or has one
 // to finish. If so, their waiting records are put back.
 func (d *dispatcher) vacate(tps []kafka.TopicPartition) bool {
+	d.refill()
 	tasks, free := d.sched.vacate(tps)
 	d.putBack(tasks)
 	if free && d.inline != nil {

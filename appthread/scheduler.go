@@ -119,6 +119,16 @@ func (s *scheduler) flowOf(lease *events.Lease) *flow {
 	return f
 }
 
+// begun returns the offset before which a lease's waiting records are holes.
+func (s *scheduler) begun(lease *events.Lease) int64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if f := s.flows[lease.TopicPartition]; f != nil && f.lease == lease {
+		return f.begun
+	}
+	return 0
+}
+
 // admit queues tasks of the lease that room was last asked about.
 func (s *scheduler) admit(lease *events.Lease, tasks []task) {
 	if len(tasks) == 0 {

@@ -2,6 +2,7 @@ package appthread
 
 import (
 	"cmp"
+	"math"
 	"slices"
 
 	"github.com/kloop/kloop/events"
@@ -250,7 +251,12 @@ func (s *source) unread(recs ...Record) {
 
 // replay takes the oldest record that was put back and has not been marked since.
 func (s *source) replay(lease *events.Lease, r *Record) bool {
-	for queue := s.redo[lease]; len(queue) > 0 && lease.Gate() == 0; {
+	return lease.Gate() == 0 && s.replayBefore(lease, math.MaxInt64, r)
+}
+
+// replayBefore is replay for the records before an offset, whatever the gate.
+func (s *source) replayBefore(lease *events.Lease, offset int64, r *Record) bool {
+	for queue := s.redo[lease]; len(queue) > 0 && queue[0].Offset < offset; {
 		*r, queue[0] = queue[0], Record{}
 		if queue = queue[1:]; len(queue) == 0 {
 			delete(s.redo, lease)

@@ -23,6 +23,11 @@ func (s *scheduler) vacate(tps []kafka.TopicPartition) (tasks []task, quiet bool
 			flows = append(flows, f)
 		}
 	}
+	for _, tp := range tps {
+		if f := s.flows[tp]; f != nil && f.lease.Gate()&events.Halted != 0 {
+			f.begun = 0 // no hole is filled after the last callback
+		}
+	}
 	return s.remove(flows), true
 }
 

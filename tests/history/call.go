@@ -34,10 +34,9 @@ func (c *Checker) call(e *Event) {
 	case Seek, CommitOffsets:
 		c.move(m, k)
 	case Pause:
-		// Run cannot fill its holes in a partition that must deliver nothing.
 		for _, name := range e.Partitions {
 			if t := m.seat(name).tenure; t != nil {
-				t.ragged = true
+				t.pauses = append(t.pauses, k)
 			}
 		}
 	case Resume:
@@ -118,7 +117,7 @@ func (c *Checker) finishCall(e *Event) {
 		}
 	case Read:
 		for _, s := range m.seats {
-			if t := s.tenure; e.Err != "" && t != nil && t.sub == k.Sub {
+			if t := s.tenure; t != nil && t.sub == k.Sub && (e.Err != "" || t.mayBePaused(e.At)) {
 				t.ragged = true
 			}
 		}
@@ -155,5 +154,8 @@ func (c *Checker) finishFor(s *seat, name Partition, k *call, e *Event) {
 		c.endTenure(name, s, e.At, true)
 	case k.Op == Pause && e.Err == "" && k.At > t.began && s.resuming == 0 && s.resumed < k.At:
 		t.paused = e.At
+	case k.Op == Resume && e.Err == "":
+		t.pauses = slices.DeleteFunc(t.pauses, func(pause *call) bool { return pause.returned != 0 && pause.returned < k.At })
+		t.resumed = e.At
 	}
 }

@@ -50,7 +50,11 @@ func TestEachBrokenRuleIsReportedAlone(t *testing.T) {
 		h.DoneOnce: {
 			"the next owner repeats":     {handover, read("b", 2)},
 			"the last commit is skipped": {start, revoked("a"), assigned("b"), read("b", 0)},
-			"a commit is ignored":        {start, commit("a", 2), event(h.Killed, "a", 0), assigned("b"), read("b", 1)},
+			"a hole outlives its pause": {
+				assigned("a"), unordered(read("a", 1)), call("a", other, h.Pause), call("a", other, h.Resume), late,
+				revoked("a"), assigned("b"), read("b", 0, 1),
+			},
+			"a commit is ignored": {start, commit("a", 2), event(h.Killed, "a", 0), assigned("b"), read("b", 1)},
 		},
 		h.OneOwner: {
 			"both hold it":                  {start, assigned("b")},
@@ -143,6 +147,9 @@ func TestWhatTheRulesAllowPasses(t *testing.T) {
 		"a repeat past a hole": {
 			assigned("a"), unordered(event(h.Deliver, "a", 0), read("a", 1), event(h.Undone, "a", 0)),
 			revoked("a"), assigned("b"), read("b", 0, 1),
+		},
+		"a repeat past a hole in a paused partition": {
+			assigned("a"), unordered(read("a", 1)), call("a", other, h.Pause), late, revoked("a"), assigned("b"), read("b", 0, 1),
 		},
 		"a Seek back":           {start, commit("a", 3), move("a", h.Seek, 0, 0), inLease(1, read("a", 0)), commit("a", 1)},
 		"a Seek forward":        {start, move("a", h.Seek, 8, 0), inLease(1, read("a", 8, 9)), commit("a", 10), calm, settled},

@@ -1,6 +1,9 @@
 package history
 
-import "slices"
+import (
+	"slices"
+	"time"
+)
 
 // tenure is one member's hold on a partition, from the start of OnAssigned to
 // the end of OnRevoked or OnLost.
@@ -17,6 +20,10 @@ type tenure struct {
 	rewound bool
 	// ragged says that a record was left unfinished, so that there may be holes.
 	ragged bool
+	// pauses are those that no Resume has undone for certain, and resumed is when the
+	// last Resume returned.
+	pauses  []*call
+	resumed int64
 	// deleted says that the topic was deleted meanwhile.
 	deleted bool
 	// floor is the offset below which it must not read, unless it is moved.
@@ -24,6 +31,12 @@ type tenure struct {
 	lease *lease
 	// gaps are the ranges that OnGap has reported.
 	gaps spans
+}
+
+// mayBePaused reports whether a reader that ends at a time may have found the
+// partition paused. Nothing is delivered after Pause, so Run then leaves its holes.
+func (t *tenure) mayBePaused(at int64) bool {
+	return len(t.pauses) > 0 || t.resumed != 0 && time.Duration(at-t.resumed) < time.Millisecond
 }
 
 // overlap is two tenures of one partition at once. How they end decides whether
@@ -96,6 +109,7 @@ func (c *Checker) beginEnding(m *member, name Partition, e *Event) {
 		return
 	}
 	t.ending, t.endedOn = e.At, e.G
+	t.ragged = t.ragged || t.mayBePaused(e.At)
 	if e.Op == OnLost {
 		s.deadBefore = append(s.deadBefore, span{e.At, e.At})
 		if !m.impairedSince(t.began) && !t.deleted {

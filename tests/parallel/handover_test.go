@@ -85,6 +85,41 @@ func TestRunFillsHolesBeforeItLetsGoAndStartsNothingBeyondThem(t *testing.T) {
 	})
 }
 
+func TestRunFillsTheHolesOfAPartitionThatWasPausedAndResumed(t *testing.T) {
+	eachEnding(t, func(t *testing.T, e *kit.Env, end ending) {
+		topic, c := e.Topic(2), e.Consumer()
+		stalls := []*stall{newStall(e, at(0, 0)), newStall(e, everyRecord)}
+		e.Produce(topic, keyed("aaba")...)
+		sub, holed := e.Subscribe(c, topic), part(topic, 0)
+		running := run(e, sub, func(ctx context.Context, rec kloop.Record) error {
+			return stalls[rec.Partition].handle(ctx, rec)
+		}, kloop.WithWorkers(2), byKey)
+		stalls[0].done.await(1)
+		require.NoError(t, c.Pause(e.Context(), holed))
+		stalls[0].release.fire()
+		require.NoError(t, c.Drain(e.Context(), holed))
+
+		// The other partition takes up both workers, and queues more for them.
+		busy := keyed("abcdefgh")
+		for i := range busy {
+			busy[i].Partition = 1
+		}
+		e.Produce(topic, busy...)
+		stalls[1].begun.await(2)
+		require.NoError(t, c.Resume(e.Context(), holed))
+		ended := spawn(e, func(ctx context.Context) error { return end(ctx, c, sub) })
+		awaitPartition(e, c, holed, "the end", func(p kloop.PartitionStatus) bool {
+			return p.Gate == kloop.GateStopped || p.Gate == kloop.GateRevoking
+		})
+		stalls[1].release.fire()
+		require.NoError(t, running.wait())
+		require.NoError(t, ended.wait())
+		require.NoError(t, c.Close())
+		require.Equal(t, span(0, 3), stalls[0].done.sorted(0))
+		require.Equal(t, map[int32]int64{0: 3, 1: 2}, e.Committed(e.GroupID, topic))
+	})
+}
+
 func TestCloseFromAHandlerCommitsAndLeavesBeforeRunReturns(t *testing.T) {
 	eachOrder(t, func(t *testing.T, e *kit.Env, opts ...kloop.RunOption) {
 		topic, c, done, heard := e.Topic(2), e.Consumer(), newJournal(e), new(calls)
