@@ -125,7 +125,9 @@ func (f *Fetcher) Next(now time.Time) (lookups []*Lookup, fetches []*Fetch) {
 			fetches = append(fetches, fetch)
 		}
 	}
-	f.brokers = slices.DeleteFunc(f.brokers, func(b *broker) bool { return len(b.slots) == 0 && !b.busy })
+	// One with a session is kept, so that its next fetch ends that session. Otherwise
+	// each eager rebalance would leave one more in the broker's small cache.
+	f.brokers = slices.DeleteFunc(f.brokers, func(b *broker) bool { return len(b.slots) == 0 && !b.busy && b.sessionID == 0 })
 	f.wakeAt = alarm.At
 	return lookups, fetches
 }

@@ -92,6 +92,7 @@ func (f *Fetcher) planFetch(alarm *backoff.Alarm, b *broker) *Fetch {
 	case sv.live == 0:
 		b.slots = nil
 		clear(b.index)
+		clear(b.names)
 		b.restart()
 		return nil
 	case sv.wanted == 0:

@@ -40,6 +40,26 @@ func TestAnIdleFetchInASessionNamesNoPartition(t *testing.T) {
 	}, cluster.Nodes(1))
 }
 
+func TestAConsumerThatComesBackToABrokerEndsItsOldSession(t *testing.T) {
+	alone(t, func(t *testing.T, e *env) {
+		topic, c := e.filled(1, 1), e.loner()
+		sub := e.assignAll(c, topic)
+		e.Poll(sub, 1)
+		e.awaitFetches(2)
+		require.NoError(t, sub.Unsubscribe(e.Context()))
+		e.Await("the last fetch to be answered", func() bool {
+			return !slices.ContainsFunc(e.tap.fetches(), func(f fetch) bool { return f.answered.IsZero() })
+		})
+		before := e.tap.fetches()
+
+		e.Poll(e.assignAll(c, topic), 1)
+		last, next := before[len(before)-1], e.tap.fetches()[len(before)]
+		require.NotZero(t, last.req.SessionID)
+		require.Equal(t, last.req.SessionID, next.req.SessionID)
+		require.Zero(t, next.req.SessionEpoch)
+	}, cluster.Nodes(1))
+}
+
 func TestASessionErrorStartsANewSessionWithAFullRequest(t *testing.T) {
 	for _, cause := range []*kerr.Error{kerr.FetchSessionIDNotFound, kerr.InvalidFetchSessionEpoch, kerr.FetchSessionTopicIDError} {
 		t.Run(cause.Message, func(t *testing.T) {
