@@ -195,9 +195,9 @@ func (c *Consumer) CloseContext(ctx context.Context, opts ...CloseOption) error 
 	if err := c.check(ctx); err != nil {
 		return err
 	}
-	leave := events.LeaveDefault
+	leave := kafka.LeaveDefault
 	for _, opt := range opts {
-		if opt.leave != events.LeaveDefault {
+		if opt.leave != kafka.LeaveDefault {
 			leave = opt.leave
 		}
 	}
@@ -206,10 +206,10 @@ func (c *Consumer) CloseContext(ctx context.Context, opts ...CloseOption) error 
 
 // CloseOption says what Close tells the group. By default a dynamic member
 // leaves, and a static one ([WithInstanceID]) keeps its place.
-type CloseOption struct{ leave events.LeaveMode }
+type CloseOption struct{ leave kafka.LeaveMode }
 
 // LeaveGroup leaves at once, also as a static member, so that others take over.
-func LeaveGroup() CloseOption { return CloseOption{events.LeaveAlways} }
+func LeaveGroup() CloseOption { return CloseOption{kafka.LeaveAlways} }
 
 // RemainInGroup keeps the partitions reserved until the session times out.
-func RemainInGroup() CloseOption { return CloseOption{events.LeaveNever} }
+func RemainInGroup() CloseOption { return CloseOption{kafka.LeaveNever} }

@@ -8,13 +8,14 @@ import (
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/backoff"
 	"github.com/kloop/kloop/internal/fault"
+	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/offsets"
 	"github.com/kloop/kloop/membership"
 )
 
 // closing is the close sequence: end every subscription, leave, exit.
 type closing struct {
-	mode   membership.LeaveMode
+	mode   kafka.LeaveMode
 	limits limits
 	// patience is set once a caller's context has ended. Readers that have not
 	// begun their OnRevoked by then are cut off.
@@ -23,16 +24,10 @@ type closing struct {
 	finished bool
 }
 
-var leaveModes = map[events.LeaveMode]membership.LeaveMode{
-	events.LeaveDefault: membership.LeaveDefault,
-	events.LeaveAlways:  membership.LeaveAlways,
-	events.LeaveNever:   membership.LeaveNever,
-}
-
 func (l *Loop) onLeaveOnClose(e events.LeaveOnClose) {
 	timeout := within(l.now, l.cfg.CloseTimeout)
 	if l.closing == nil {
-		l.closing = &closing{mode: leaveModes[e.Leave], limits: timeout}
+		l.closing = &closing{mode: e.Leave, limits: timeout}
 	}
 	c := l.closing
 	if !e.Deadline.IsZero() {

@@ -100,15 +100,21 @@ func (l *Loop) cut(parts []*partition) {
 		return
 	}
 	l.log.Warn("a reader has not come back in time; releasing its partitions", slog.Int("partitions", len(parts)))
-	for _, p := range parts {
-		p.endTenure()
-		p.endLease()
-	}
-	l.abortCalls(parts, context.DeadlineExceeded)
+	l.interrupt(parts, context.DeadlineExceeded)
 	for _, p := range parts {
 		l.lastCommit(p)
 	}
 	l.postLost(parts, false)
+}
+
+// interrupt takes partitions from their reader. The leases end first, so that a
+// callback that is cancelled finds them ended.
+func (l *Loop) interrupt(parts []*partition, cause error) {
+	for _, p := range parts {
+		p.endTenure()
+		p.endLease()
+	}
+	l.abortCalls(parts, cause)
 }
 
 // lastCommit ends the lease and commits what is done.
@@ -163,12 +169,7 @@ func (l *Loop) lose(cause error) {
 	}
 	l.log.Warn("the member is out of its group; its partitions are lost", slog.Int("partitions", len(parts)), notify.Err(cause))
 	cause = fmt.Errorf("%w: %w", fault.ErrNotAssigned, cause)
-	// The leases end first, so that a callback that is cancelled finds them ended.
-	for _, p := range parts {
-		p.endTenure()
-		p.endLease()
-	}
-	l.abortCalls(parts, cause)
+	l.interrupt(parts, cause)
 	var told []*partition
 	for _, p := range parts {
 		if p.phase > phaseGranted && p.phase < phaseReleasing {

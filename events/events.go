@@ -102,21 +102,11 @@ type Unsubscribe struct {
 	Feed *Feed
 }
 
-// LeaveMode says what Close tells the group.
-type LeaveMode uint8
-
-// The leave modes.
-const (
-	LeaveDefault LeaveMode = iota
-	LeaveAlways
-	LeaveNever
-)
-
 // LeaveOnClose starts the close sequence, or shortens it. It is answered as
 // Unsubscribe is; Port.Result is set at its end.
 type LeaveOnClose struct {
 	Reply[time.Time]
-	Leave    LeaveMode
+	Leave    kafka.LeaveMode
 	Deadline time.Time // zero for none
 }
 

@@ -15,7 +15,6 @@ import (
 )
 
 var (
-	errOmitted        = errors.New("the broker's reply left the partition out")
 	errNoOffsetListed = errors.New("the broker listed no offset")
 	errOutOfRange     = sarama.ErrOffsetOutOfRange
 )
@@ -158,7 +157,7 @@ func (f *Fetcher) HandleLookup(now time.Time, l *Lookup, reply wire.Reply) {
 		case reply.Err != nil:
 			f.unreachable(now, p, reply.Err)
 		case !answered:
-			f.Fail(now, p, errOmitted, false)
+			f.Fail(now, p, fault.ErrOmitted, false)
 		case got.err != nil:
 			f.refused(now, p, got.err)
 		case l.kind.validate:

@@ -5,6 +5,7 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/wire"
 )
 
@@ -14,10 +15,10 @@ const (
 )
 
 // Close implements Member. A leave that has already begun goes on, whatever the mode.
-func (c *Classic) Close(mode LeaveMode) {
+func (c *Classic) Close(mode kafka.LeaveMode) {
 	c.closed = true
 	if c.phase != classicLeaving {
-		c.depart(mode == LeaveAlways || mode == LeaveDefault && !c.static())
+		c.depart(mode == kafka.LeaveAlways || mode == kafka.LeaveDefault && !c.static())
 	}
 	c.reconcile()
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/wire"
 	"github.com/kloop/kloop/membership"
 )
@@ -15,11 +16,11 @@ import (
 func TestClassicLeaveModes(t *testing.T) {
 	for _, tc := range []struct {
 		instance string
-		mode     membership.LeaveMode
+		mode     kafka.LeaveMode
 		leaves   bool
 	}{
-		{"", membership.LeaveDefault, true}, {"", membership.LeaveAlways, true}, {"", membership.LeaveNever, false},
-		{"i", membership.LeaveDefault, false}, {"i", membership.LeaveAlways, true}, {"i", membership.LeaveNever, false},
+		{"", kafka.LeaveDefault, true}, {"", kafka.LeaveAlways, true}, {"", kafka.LeaveNever, false},
+		{"i", kafka.LeaveDefault, false}, {"i", kafka.LeaveAlways, true}, {"i", kafka.LeaveNever, false},
 	} {
 		s := classicFollower(t, func(cfg *membership.Config) { cfg.InstanceID = tc.instance })
 		s.Close(tc.mode)
@@ -44,7 +45,7 @@ func TestClassicLeavesAtOnceDuringAJoinWithAKnownID(t *testing.T) {
 	s.beat(sarama.ErrRebalanceInProgress)
 	s.giveUp()
 	join := s.join()
-	s.Close(membership.LeaveDefault)
+	s.Close(kafka.LeaveDefault)
 	leave := s.leave()
 	s.follow(join, 2)
 	s.silent(wire.LaneJoin)
@@ -56,7 +57,7 @@ func TestClassicLeaveWaitsForTheJoinThatGivesTheID(t *testing.T) {
 	for _, code := range []sarama.KError{sarama.ErrNoError, sarama.ErrMemberIdRequired} {
 		s := classicStart(t)
 		join := s.join()
-		s.Close(membership.LeaveDefault)
+		s.Close(kafka.LeaveDefault)
 		s.pass(classicRebalance)
 		s.silent(wire.LaneCoordinator)
 		require.Equal(t, membership.StateLeaving, s.Status().State)
@@ -69,13 +70,13 @@ func TestClassicLeaveWaitsForTheJoinThatGivesTheID(t *testing.T) {
 func TestClassicLeaveAfterALostJoinReply(t *testing.T) {
 	s := classicStart(t)
 	join := s.join()
-	s.Close(membership.LeaveAlways)
+	s.Close(kafka.LeaveAlways)
 	s.drop(join, io.EOF)
 	require.Equal(t, membership.StateClosed, s.Status().State, "there is nothing to name")
 
 	s = classicStart(t, classicStatic)
 	join = s.join()
-	s.Close(membership.LeaveAlways)
+	s.Close(kafka.LeaveAlways)
 	s.drop(join, io.EOF)
 	leave := s.leave()
 	require.EqualValues(t, 3, leave.MinVersion)
@@ -118,7 +119,7 @@ func TestClassicFencedInstanceNeitherJoinsNorLeaves(t *testing.T) {
 	require.ErrorContains(t, s.TakeNews().Fatal, `"host-1"`)
 	s.pass(classicSession)
 	s.silent(wire.LaneCoordinator, wire.LaneJoin)
-	s.Close(membership.LeaveAlways)
+	s.Close(kafka.LeaveAlways)
 	s.silent(wire.LaneCoordinator)
 	require.Equal(t, membership.StateClosed, s.Status().State)
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/kloop/kloop/internal/backoff"
+	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/wire"
 )
 
@@ -61,7 +62,7 @@ type Consumer struct {
 	check      settleCheck
 
 	closing bool
-	mode    LeaveMode
+	mode    kafka.LeaveMode
 	failed  bool
 	err     error
 	news    News
@@ -207,10 +208,10 @@ func (m *Consumer) Doubt(id Identity) {
 }
 
 // Close implements Member.
-func (m *Consumer) Close(mode LeaveMode) {
+func (m *Consumer) Close(mode kafka.LeaveMode) {
 	m.closing, m.mode, m.evict = true, mode, false
 	m.retry.Reset()
-	if mode == LeaveNever && m.cfg.InstanceID == "" {
+	if mode == kafka.LeaveNever && m.cfg.InstanceID == "" {
 		m.present, m.flight = false, nil
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kloop/kloop/internal/fault"
+	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/wire"
 )
 
@@ -75,7 +76,7 @@ func (m *Consumer) beat(now time.Time, full bool) *Request {
 
 func (m *Consumer) leave(now time.Time) *Request {
 	epoch := int32(epochLeave)
-	keepsPlace := m.closing && m.mode != LeaveAlways || m.evict && !m.wantsOut()
+	keepsPlace := m.closing && m.mode != kafka.LeaveAlways || m.evict && !m.wantsOut()
 	if m.cfg.InstanceID != "" && keepsPlace {
 		epoch = epochStatic
 	}

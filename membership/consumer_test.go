@@ -10,6 +10,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kloop/kloop/internal/backoff"
+	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/wire"
 )
 
@@ -153,7 +154,7 @@ func TestConsumerLeavesBeforeJoiningOverItsOwnEntry(t *testing.T) {
 func TestConsumerLeavesOnlyAfterItsJoinIsAnswered(t *testing.T) {
 	b := newBeats(t, "")
 	b.due()
-	b.Close(LeaveDefault)
+	b.Close(kafka.LeaveDefault)
 	require.Nil(t, b.Next(b.now, wire.LaneCoordinator))
 	b.accept(1, []int32{0})
 	require.EqualValues(t, epochLeave, b.due().MemberEpoch)

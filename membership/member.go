@@ -11,6 +11,7 @@ import (
 
 	"github.com/kloop/kloop/internal/assign"
 	"github.com/kloop/kloop/internal/backoff"
+	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/wire"
 )
 
@@ -58,7 +59,7 @@ type Member interface {
 
 	// Close ends the membership. The driver calls it once, with nothing held.
 	// State becomes StateClosed when the leave is answered or none is needed.
-	Close(LeaveMode)
+	Close(kafka.LeaveMode)
 	// Status describes the member.
 	Status() Status
 }
@@ -166,16 +167,6 @@ type PlanResult struct {
 	plan  *assign.Plan  // the group's assignment
 	err   error
 }
-
-// LeaveMode says what Close tells the coordinator.
-type LeaveMode uint8
-
-// The leave modes.
-const (
-	LeaveDefault LeaveMode = iota // a dynamic member leaves, a static one keeps its place
-	LeaveAlways
-	LeaveNever
-)
 
 // State is a member's place in its life cycle.
 type State uint8

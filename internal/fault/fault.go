@@ -31,6 +31,9 @@ var (
 	ErrNotKafka       = errors.New("the peer does not speak the Kafka protocol")
 )
 
+// ErrOmitted stands in for the result of a partition that a reply lacks.
+var ErrOmitted = errors.New("the broker's reply left the partition out")
+
 // Broker is a failure to talk to one broker.
 type Broker struct {
 	Addr string

@@ -75,3 +75,13 @@ type Gap struct {
 	From, To int64
 	Cause    error
 }
+
+// LeaveMode says what Close tells the group.
+type LeaveMode uint8
+
+// The leave modes.
+const (
+	LeaveDefault LeaveMode = iota // a dynamic member leaves, a static one keeps its place
+	LeaveAlways
+	LeaveNever
+)

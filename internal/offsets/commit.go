@@ -16,8 +16,6 @@ import (
 // strayLife is how long a request on an abandoned connection is taken to live.
 const strayLife = time.Minute
 
-var errOmitted = errors.New("the broker's reply left the partition out")
-
 // Stamp is who commits. With no MemberID the commit comes from outside the group.
 type Stamp struct {
 	Group, MemberID, InstanceID string
@@ -99,7 +97,7 @@ func (q *Queue) Handle(now time.Time, c *Commit, reply wire.Reply) Outcome {
 		err, answered := results[e.TopicPartition]
 		if !answered {
 			if err = reply.Err; err == nil {
-				err = errOmitted
+				err = fault.ErrOmitted
 			}
 		}
 		if err == nil {
@@ -179,5 +177,5 @@ func (o *Outcome) transient(err error) bool {
 		o.Rediscover = true
 		return true
 	}
-	return fault.Is(err, errOmitted, sarama.ErrOffsetsLoadInProgress, sarama.ErrUnstableOffsetCommit, sarama.ErrNetworkException)
+	return fault.Is(err, fault.ErrOmitted, sarama.ErrOffsetsLoadInProgress, sarama.ErrUnstableOffsetCommit, sarama.ErrNetworkException)
 }

@@ -64,7 +64,7 @@ func (l *Lookup) Read(reply wire.Reply) (found map[kafka.TopicPartition]Found, r
 		case err != nil:
 			f = Found{Err: err}
 		case !answered:
-			f = Found{Err: errOmitted}
+			f = Found{Err: fault.ErrOmitted}
 		}
 		f.Retry = f.Err != nil && (out.transient(f.Err) ||
 			fault.Is(f.Err, sarama.ErrUnknownTopicOrPartition, sarama.ErrStaleMemberEpoch, sarama.ErrUnknownMemberId))
