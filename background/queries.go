@@ -179,7 +179,8 @@ func (l *Loop) onCommitted(e events.Committed) {
 			switch f := found[tp]; {
 			case f.Err == nil && f.Offset >= 0:
 				points[tp] = f.Checkpoint
-			case f.Err == nil || errors.Is(f.Err, sarama.ErrUnknownTopicOrPartition):
+			case f.Err == nil:
+			case errors.Is(f.Err, sarama.ErrUnknownTopicOrPartition) && (l.parts[tp] == nil || l.parts[tp].deleted):
 			case f.Retry:
 				q.err, again = tp.Fault(-1, f.Err), append(again, tp)
 			default:

@@ -38,10 +38,11 @@ type claim struct {
 	backlog [][]sarama.ConsumerMessage
 	// count and bytes measure the backlog.
 	count, bytes int
-	reading      bool // from its Seek until the feeder ends
-	fed          bool // has had a record
-	paused       bool // by the application
-	flowing      bool // what the consumer was last told
+	start        int64 // the offset of its Seek
+	reading      bool  // from its Seek until the feeder ends
+	fed          bool  // has had a record
+	paused       bool  // by the application
+	flowing      bool  // what the consumer was last told
 }
 
 func newClaim(s *session, tp kloop.TopicPartition) *claim {
@@ -116,7 +117,7 @@ func (c *claim) begin() error {
 	if err := s.consumer.Seek(c.ctx, c.tp, kloop.AtOffset(start)); err != nil {
 		return err
 	}
-	c.reading, c.paused = true, g.paused[c.tp]
+	c.start, c.reading, c.paused = start, true, g.paused[c.tp]
 	c.setFlowing(!c.paused)
 	return nil
 }
@@ -251,10 +252,10 @@ func (c *claim) setPaused(paused bool) bool {
 	return c.reading
 }
 
-func (c *claim) progress() (reading, fed bool) {
+func (c *claim) progress() (start int64, reading, fed bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.reading, c.fed
+	return c.start, c.reading, c.fed
 }
 
 // regulate pauses or resumes the partition as needed. The caller holds c.mu.

@@ -43,12 +43,20 @@ func (m *mark) move(to kloop.Checkpoint, forward bool) {
 	}
 }
 
-// rewind sets the offset whatever it was. If final, nothing changes it again.
-func (m *mark) rewind(offset int64, final bool) {
+// rewind takes the mark back to offset, and returns where it then is. One that is
+// lower stays, and start stands in for none. If final, nothing changes it again.
+func (m *mark) rewind(offset, start int64, final bool) int64 {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.point, m.open = kloop.Checkpoint{Offset: offset}, m.open && !final
+	if m.point.Offset < 0 {
+		m.point.Offset = start
+	}
+	if offset < m.point.Offset {
+		m.point = kloop.Checkpoint{Offset: offset}
+	}
+	m.open = m.open && !final
 	m.edits++
+	return m.point.Offset
 }
 
 // resolve gives a reset to a negative offset its real one.
@@ -136,7 +144,7 @@ func (s *session) commitLast() {
 	if g.life.Err() != nil {
 		g.mu.Lock()
 		defer g.mu.Unlock()
-		g.lastCommit = err
+		g.lastCommit = join(g.lastCommit, err)
 	}
 }
 

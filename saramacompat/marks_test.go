@@ -2,11 +2,13 @@ package saramacompat_test
 
 import (
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/IBM/sarama"
 	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kloop/kloop"
 )
@@ -169,5 +171,56 @@ func TestADeletedTopicSpoilsNoOtherTopicsLastCommit(t *testing.T) {
 		e.awaitRead(h, 0, 6)
 		e.DeleteTopic(deleted)
 		e.awaitCommitted(kept, offsets{0: 3})
+	})
+}
+
+func TestATruncationSkipsNoMessageThatWasNotMarked(t *testing.T) {
+	for name, busyAt := range map[string]int64{"after marks": 2, "before any": 0} {
+		t.Run(name, func(t *testing.T) {
+			oursInVirtualTime(t, func(t *testing.T, e *env) {
+				topic := e.filled(1, 10)
+				var stalled atomic.Bool
+				h := &handler{each: func(s session, _ claim, m *message) error {
+					if m.Offset == busyAt && !stalled.Swap(true) {
+						<-s.Context().Done()
+						return errDone
+					}
+					s.MarkMessage(m, "")
+					return nil
+				}}
+				r := e.start(h, topic)
+				e.awaitRead(h, 0, int(busyAt)+1)
+				e.Kfake().ControlKey(kmsg.OffsetForLeaderEpoch.Int16(), func(req kmsg.Request) (kmsg.Response, error, bool) {
+					return &kmsg.OffsetForLeaderEpochResponse{Version: req.GetVersion(), Topics: []kmsg.OffsetForLeaderEpochResponseTopic{{
+						Topic: topic, Partitions: []kmsg.OffsetForLeaderEpochResponseTopicPartition{{EndOffset: 6}},
+					}}}, nil, true
+				})
+				require.NoError(t, e.Kfake().MoveTopicPartition(topic, 0, (e.Kfake().LeaderFor(topic, 0)+1)%3))
+				e.awaitCommitted(topic, offsets{0: 10})
+				require.NoError(t, r.stop())
+				require.Equal(t, append(span(0, busyAt+1), span(busyAt, 10)...), h.offsets(0))
+			})
+		})
+	}
+}
+
+func TestAFailedLookupIsNotTakenForNothingCommitted(t *testing.T) {
+	oursInVirtualTime(t, func(t *testing.T, e *env) {
+		topic := e.filled(1, 10)
+		e.SetCommitted(e.groupID, topic, offsets{0: 3})
+		e.config.Consumer.Offsets.Initial = sarama.OffsetNewest
+		healed := time.Now().Add(5 * time.Second)
+		e.Kfake().ControlKey(kmsg.OffsetFetch.Int16(), func(req kmsg.Request) (kmsg.Response, error, bool) {
+			e.Kfake().KeepControl()
+			unknown := kmsg.OffsetFetchResponseGroupTopicPartition{Offset: -1, ErrorCode: int16(sarama.ErrUnknownTopicOrPartition)}
+			return &kmsg.OffsetFetchResponse{Version: req.GetVersion(), Groups: []kmsg.OffsetFetchResponseGroup{{
+				Group: e.groupID, Topics: []kmsg.OffsetFetchResponseGroupTopic{{Topic: topic, Partitions: []kmsg.OffsetFetchResponseGroupTopicPartition{unknown}}},
+			}}}, nil, time.Now().Before(healed)
+		})
+		h := &handler{}
+		r := e.start(h, topic)
+		e.awaitRead(h, 0, 7)
+		require.NoError(t, r.stop())
+		require.Equal(t, span(3, 10), h.offsets(0))
 	})
 }

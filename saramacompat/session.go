@@ -231,7 +231,7 @@ func (s *session) jump(gap kloop.Gap) error {
 	if c == nil {
 		return nil
 	}
-	reading, fed := c.progress()
+	start, reading, fed := c.progress()
 	switch {
 	case !reading: // its Seek is still to come
 	case !s.cfg.Consumer.Group.ResetInvalidOffsets:
@@ -240,12 +240,13 @@ func (s *session) jump(gap kloop.Gap) error {
 		}
 	case !errors.Is(gap.Cause, kloop.ErrRetention):
 		// Messages from the old log may yet be marked, so their claim must end.
-		if c.mark.rewind(gap.To, fed); fed {
+		to := c.mark.rewind(gap.To, start, fed)
+		if fed {
 			s.cancel(gap.Cause)
 		}
 		s.group.mu.Lock()
 		defer s.group.mu.Unlock()
-		s.group.starts[c.tp] = gap.To
+		s.group.starts[c.tp] = to
 	}
 	return nil
 }
