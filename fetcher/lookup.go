@@ -71,7 +71,7 @@ func (f *Fetcher) planLookups(alarm *backoff.Alarm) (lookups []*Lookup) {
 func (f *Fetcher) addQuestion(lookups []*Lookup, p *Partition) []*Lookup {
 	kind := lookupKind{node: p.leader.Node, validate: p.stage == stageValidate}
 	// An open transaction holds back the stable end, but not the range of valid offsets.
-	kind.readCommitted = f.cfg.ReadCommitted && !kind.validate && p.query.purpose != forLogEnd
+	kind.readCommitted = f.cfg.ReadCommitted && !kind.validate && p.query.purpose != forLogEnd && p.query.purpose != forBeyond
 	// A broker refuses a request that names a partition twice.
 	i := slices.IndexFunc(lookups, func(l *Lookup) bool { return l.kind == kind && !l.named[p.TopicPartition] })
 	if i < 0 {

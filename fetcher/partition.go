@@ -70,9 +70,13 @@ type Partition struct {
 
 	position int64 // the next offset to fetch; -1 before it is placed
 	epochs   []batch.EpochStart
-	limit    int64
-	query    query
-	gap      kafka.Gap
+	// hearsay: the first of epochs came with the position, and no batch bears it out.
+	hearsay bool
+	limit   int64
+	// beyond: the position is past the limit, and not known to be within the log.
+	beyond bool
+	query  query
+	gap    kafka.Gap
 
 	leader       metadata.Leader
 	validated    int32 // the leader epoch at which the position is known to be good
@@ -210,12 +214,13 @@ func (p *Partition) EpochBefore(offset int64) int32 {
 func (p *Partition) noteEpochs(starts []batch.EpochStart) {
 	for _, e := range starts {
 		n := len(p.epochs)
+		p.hearsay = p.hearsay && n > 0 && e.Epoch != p.epochs[0].Epoch
 		if n == 0 || e.Epoch != p.epochs[n-1].Epoch && e.Offset >= p.epochs[n-1].Offset {
 			p.epochs = append(p.epochs, e)
 		}
 	}
 	if extra := len(p.epochs) - maxEpochs; extra > 0 {
-		p.epochs = slices.Delete(p.epochs, 0, extra)
+		p.epochs, p.hearsay = slices.Delete(p.epochs, 0, extra), false
 	}
 }
 

@@ -14,6 +14,8 @@ type purpose uint8
 
 const (
 	forLimit     purpose = iota // where a ToEnd partition stops
+	forNewLimit                 // a fetch has shown an end before that
+	forBeyond                   // is a position past the limit also past the end?
 	forSeek                     // a position that the application chose
 	forReset                    // nothing is committed
 	forLogStart                 // out of range: has retention passed the position?
@@ -61,8 +63,8 @@ func (f *Fetcher) resolve(p *Partition) {
 }
 
 func (f *Fetcher) place(p *Partition, offset int64, epoch int32, byPolicy bool) {
-	p.position, p.epochs, p.validated = offset, nil, -1
-	if epoch >= 0 {
+	p.position, p.epochs, p.validated, p.beyond = offset, nil, -1, offset > p.limit
+	if p.hearsay = epoch >= 0; p.hearsay {
 		p.epochs = []batch.EpochStart{{Epoch: epoch, Offset: offset - 1}}
 	}
 	f.news.Placed = append(f.news.Placed, Placed{p, offset, byPolicy})
@@ -70,11 +72,14 @@ func (f *Fetcher) place(p *Partition, offset int64, epoch int32, byPolicy bool) 
 }
 
 // settle opens the gate, unless the leader has changed since the position's
-// batch was written and may lack it.
+// batch was written and may lack it, or no fetch will test the position.
 func (f *Fetcher) settle(p *Partition) {
-	if p.doubtful() {
+	switch {
+	case p.doubtful():
 		f.enter(p, stageValidate)
-	} else {
+	case p.beyond:
+		f.list(p, forBeyond, kafka.Latest)
+	default:
 		f.enter(p, stageReady)
 	}
 }
@@ -120,9 +125,9 @@ func (f *Fetcher) Committed(now time.Time, a Asked, found offsets.Found) {
 		f.Fail(now, p, found.Err, !found.Retry)
 		return
 	case p.From.Kind == kafka.AtOffsetOrCommitted && found.Offset == p.From.Doubted:
-		f.place(p, found.Offset, -1, false)
+		f.place(p, found.Offset, found.Epoch, false)
 	case p.From.Kind == kafka.AtOffsetOrCommitted:
-		f.place(p, p.From.Offset, -1, false)
+		f.place(p, p.From.Offset, p.From.Epoch, false)
 	case p.Former != nil && (found.Offset < 0 || found.Offset == p.Former.Committed):
 		// The broker deletes a topic's offsets late, or not at all.
 		f.list(p, forRecreated, kafka.Earliest)
@@ -166,6 +171,9 @@ func (f *Fetcher) listed(now time.Time, p *Partition, offset int64) {
 	case offset < 0:
 		offset = q.end
 	}
+	if q.purpose == forBeyond && offset < p.position {
+		q.purpose = forLogEnd
+	}
 	if q.purpose != forLogStart && q.purpose != forLogEnd {
 		p.heal()
 	}
@@ -173,6 +181,13 @@ func (f *Fetcher) listed(now time.Time, p *Partition, offset int64) {
 	case forLimit:
 		p.limit, p.End, p.stage = offset, offset, stageIdle
 		f.resolve(p)
+	case forNewLimit:
+		p.limit = min(p.limit, offset)
+		p.beyond = p.position > p.limit
+		f.settle(p)
+	case forBeyond:
+		p.beyond = false
+		f.settle(p)
 	case forSeek, forReset:
 		f.place(p, offset, -1, q.purpose == forReset)
 	case forRecreated:
@@ -212,10 +227,9 @@ func (f *Fetcher) recover(now time.Time, p *Partition, offset int64) {
 // given one. A leader that answers with an older epoch than it was asked about
 // never had those batches, however far its own go on.
 func (p *Partition) epochEnd(epoch int32) int64 {
-	// The first entry may lie anywhere within its epoch, so it is no boundary.
-	for i := 1; i < len(p.epochs) && epoch >= 0; i++ {
-		if p.epochs[i].Epoch > epoch {
-			return p.epochs[i].Offset
+	for i, e := range p.epochs {
+		if epoch >= 0 && e.Epoch > epoch && (i > 0 || !p.hearsay) {
+			return e.Offset
 		}
 	}
 	return p.position
@@ -249,7 +263,7 @@ func (p *Partition) Gap() (kafka.Gap, Asked) { return p.gap, Asked{p, p.gen} }
 func (f *Fetcher) AcceptGap(p *Partition) {
 	p.heal()
 	f.deliver(Delivery{Partition: p, From: p.position, End: p.gap.To}, nil)
-	p.position, p.epochs = p.gap.To, nil
+	p.position, p.epochs, p.hearsay = p.gap.To, nil, false
 	f.settle(p)
 }
 

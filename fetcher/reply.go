@@ -152,19 +152,25 @@ func (f *Fetcher) take(now time.Time, p *Partition, data *batch.Partition, held 
 		p.End = data.LastStable
 	}
 	end := min(data.Span.End, p.limit)
+	moved := end > p.position
 	switch {
-	case end > p.position:
+	case moved:
 		f.deliver(Delivery{Partition: p, From: p.position, End: end, Data: data.Data, Aborted: data.Aborted}, held)
 		p.noteEpochs(data.Span.Epochs)
 		p.position, p.filledAt, p.validated = end, now, p.leader.Epoch
 		p.heal()
-		return true
 	case data.Span.Err != nil:
 		f.Fail(now, p, data.Span.Err, true)
+		return false
 	default:
 		p.heal()
 	}
-	return false
+	// The log may have been truncated. A follower's or a new leader's end can also
+	// lag for a moment, which ListOffsets waits out.
+	if p.ToEnd && p.End >= 0 && p.End <= p.position && p.position < p.limit {
+		f.list(p, forNewLimit, kafka.Latest)
+	}
+	return moved
 }
 
 func (f *Fetcher) fetchError(now time.Time, p *Partition, data *batch.Partition, err error) {

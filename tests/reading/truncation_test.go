@@ -1,6 +1,7 @@
 package reading
 
 import (
+	"sync"
 	"testing"
 	"time"
 
@@ -68,19 +69,21 @@ func TestATruncationNeverSkipsOrCommitsRecordsThatWereNotDone(t *testing.T) {
 }
 
 func TestAGapGoesBackToWhereTheLogsPartWhenTheNewLeaderLacksAWholeEpoch(t *testing.T) {
-	for name, end := range map[string]int64{"a shorter log": 8, "a longer log": 12} {
+	for name, tc := range map[string]struct{ from, end int64 }{
+		"a shorter log": {0, 8}, "a longer log": {0, 12}, "the first epoch that was read": {5, 12},
+	} {
 		t.Run(name, func(t *testing.T) {
 			aloneOnFake(t, func(t *testing.T, e *env) {
 				e.NeedVersion("2.3")
 				topic := e.twoEpochs()
 				var w witness
-				r := e.read(e.assignAll(e.loner(), topic, w.listen()))
-				r.expect(topic, offsets{0: span(0, 10)})
+				r := e.read(e.assign(e.loner(), topic, at(kloop.AtOffset(tc.from)), w.listen()))
+				r.expect(topic, offsets{0: span(tc.from, 10)})
 
 				// From offset 5 on, the new leader has records of epoch 0 that nobody has read.
 				rewrite(e.tap, func(resp *kmsg.OffsetForLeaderEpochResponse) {
 					p := &resp.Topics[0].Partitions[0]
-					p.LeaderEpoch, p.EndOffset = 0, end
+					p.LeaderEpoch, p.EndOffset = 0, tc.end
 				})
 				e.lead(topic, 0, 2)
 				e.Fill(topic, 5)
@@ -147,4 +150,60 @@ func TestACommittedEpochThatDoesNotFitItsOffsetLosesNothing(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestReadToEndStopsAtTheEndOfALogThatHasShrunk(t *testing.T) {
+	aloneOnFake(t, func(t *testing.T, e *env) {
+		topic := e.filled(1, 6)
+		var once sync.Once
+		rewrite(e.tap, func(resp *kmsg.ListOffsetsResponse) { once.Do(func() { resp.Topics[0].Partitions[0].Offset = 10 }) })
+		require.Equal(t, span(0, 6), e.readToEnd(e.assignAll(e.loner(), topic, kloop.WithReadToEnd())))
+	})
+}
+
+func TestReadToEndDoesNotStopAtAHighWatermarkThatLags(t *testing.T) {
+	aloneOnFake(t, func(t *testing.T, e *env) {
+		topic := e.filled(1, 6)
+		var once sync.Once
+		rewrite(e.tap, func(resp *kmsg.FetchResponse) {
+			once.Do(func() {
+				p := &resp.Topics[0].Partitions[0]
+				resp.SessionID, p.HighWatermark, p.RecordBatches = 0, 0, nil
+			})
+		})
+		require.Equal(t, span(0, 6), e.readToEnd(e.assignAll(e.loner(), topic, kloop.WithReadToEnd())))
+	})
+}
+
+func TestReadToEndFindsACommitPastTheEndOfTheLog(t *testing.T) {
+	inGroup(t, func(t *testing.T, e *env) {
+		topic := e.filled(1, 10)
+		e.SetCommitted(e.GroupID, topic, map[int32]int64{0: 100})
+		var w witness
+		require.Equal(t, span(0, 10), e.readToEnd(e.Subscribe(e.member(), topic, w.listen(), kloop.WithReadToEnd())))
+		w.requireGaps(t, gap(topic, 0, 100, 0, kloop.ErrPastEnd))
+	})
+}
+
+func TestReadToEndTakesAPositionInRecordsWrittenSinceForTheEnd(t *testing.T) {
+	alone(t, func(t *testing.T, e *env) {
+		topic, c := e.filled(1, 2), e.loner()
+		var w witness
+		sub := e.assignAll(c, topic, w.listen(), kloop.WithReadToEnd())
+		e.Poll(sub, 1)
+		e.Fill(topic, 3)
+		require.NoError(t, c.Seek(e.Context(), part(topic, 0), kloop.AtOffset(4)))
+		require.Empty(t, e.readToEnd(sub))
+		w.requireGaps(t)
+	})
+}
+
+// readToEnd returns the offsets that a loop gets before it ends by itself.
+func (e *env) readToEnd(sub *kloop.Subscription) (read []int64) {
+	e.T.Helper()
+	for rec, err := range sub.Records(e.Context()) {
+		require.NoError(e.T, err)
+		read = append(read, rec.Offset)
+	}
+	return read
 }
