@@ -69,6 +69,7 @@ func (s *Subscription) call(ctx context.Context, cb *events.Callback, orphan boo
 	if !cb.Deadline.IsZero() {
 		ctx, end.cancel = context.WithDeadline(ctx, cb.Deadline)
 	}
+	end.ctx = ctx
 	return s.invoke(context.WithValue(ctx, endingKey{}, end), cb)
 }
 

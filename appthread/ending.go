@@ -13,20 +13,27 @@ type endingKey struct{}
 // delay that it asked for has been released.
 type ending struct {
 	port   *events.Port
-	cancel context.CancelFunc // of the callback's deadline, if it has one
+	ctx    context.Context    // the callback's
+	cancel context.CancelFunc // of its deadline, if it has one
 
 	mu   sync.Mutex
 	done events.CallbackDone
 	open int
 }
 
-// DelayRelease keeps the OnRevoked that ctx belongs to open until release.
+// DelayRelease keeps the OnRevoked that ctx belongs to open until release, or
+// until the callback's context ends.
 func DelayRelease(ctx context.Context) (release func()) {
 	e, ok := ctx.Value(endingKey{}).(*ending)
 	if !ok || !e.extend() {
 		return func() {}
 	}
-	return sync.OnceFunc(func() { e.leave(nil) })
+	stop := context.AfterFunc(e.ctx, func() { e.leave(nil) })
+	return func() {
+		if stop() {
+			e.leave(nil)
+		}
+	}
 }
 
 func (e *ending) extend() bool {

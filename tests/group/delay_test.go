@@ -3,6 +3,7 @@ package group_test
 import (
 	"context"
 	"testing"
+	"time"
 
 	"github.com/IBM/sarama"
 	"github.com/stretchr/testify/assert"
@@ -57,5 +58,23 @@ func TestADelayedReleaseKeepsMarksAliveWhileOtherPartitionsFlow(t *testing.T) {
 		e.Await("its commit", func() bool { return e.Committed(e.GroupID, topic)[r.partition] == 1 })
 		require.ErrorIs(t, c.Mark(held...), kloop.ErrNotAssigned)
 		require.Error(t, r.ctx.Err())
+	})
+}
+
+func TestADelayThatIsNeverReleasedEndsWithItsContext(t *testing.T) {
+	kit.RunFake(t, func(t *testing.T, e *kit.Env) {
+		topic, c := filled(e, 1, 3), e.Consumer()
+		sub := e.Subscribe(c, topic, kloop.WithListener(kloop.Listener{
+			OnRevoked: func(ctx context.Context, _ []kloop.TopicPartition) error {
+				kloop.DelayRelease(ctx)
+				return nil
+			},
+		}))
+		require.NoError(t, c.Mark(e.Poll(sub, 3)...))
+		ctx, cancel := context.WithTimeout(e.Context(), 2*time.Second)
+		defer cancel()
+		require.NoError(t, c.CloseContext(ctx))
+		require.NoError(t, ctx.Err())
+		require.Equal(t, map[int32]int64{0: 3}, e.Committed(e.GroupID, topic))
 	})
 }
