@@ -59,6 +59,7 @@ func (r *reader) exit() {
 		if r.holding {
 			r.holder = r.id
 		}
+		r.feed.Lent.Store(r.holding)
 		r.feed.Attended.Store(false)
 		c.pop(r.id, &r.frame)
 		c.mu.Unlock()

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"math"
 	"slices"
+	"time"
 
 	"github.com/IBM/sarama"
 
@@ -48,11 +49,24 @@ func (l *Loop) revoke(p *partition, by limits) {
 }
 
 // needsNoReader reports whether a halted partition has nothing to wait for: no
-// record is out, and nobody listens for its going.
+// record is out, no Commit is owed, and nobody listens for its going.
 func (l *Loop) needsNoReader(p *partition) bool {
 	sub := p.sub
-	return !sub.HasRevoked && (!sub.HasOnLost || sub.phase == events.PhaseStopped) &&
-		!sub.Feed.Attended.Load() && p.lease.Progress(math.MaxInt64).Unfinished == 0
+	if sub.HasRevoked || sub.Feed.Attended.Load() || sub.phase != events.PhaseStopped && (sub.HasOnLost || sub.Feed.Lent.Load()) {
+		return false
+	}
+	idle := p.lease.Progress(math.MaxInt64).Unfinished == 0
+	p.collect()
+	return idle && (l.cfg.AutoCommit > 0 || !p.commit.Dirty())
+}
+
+// txnDeadline ends the wait for a partition's open transactions.
+func (l *Loop) txnDeadline(p *partition) time.Time {
+	at := l.effective(p.limits).readersBy
+	if l.closing != nil {
+		at = earlier(at, l.closing.patience)
+	}
+	return at
 }
 
 // movePartitions takes each partition that is coming or going one step on.
@@ -73,7 +87,7 @@ func (l *Loop) movePartitions() {
 				p.call.cancel(context.DeadlineExceeded)
 			}
 		case phaseReleasing:
-			if p.txns == 0 || !l.now.Before(l.effective(p.limits).readersBy) {
+			if p.txns == 0 || !l.now.Before(l.txnDeadline(p)) {
 				l.lastCommit(p)
 			}
 		case phaseCommitting:
@@ -193,6 +207,8 @@ func (l *Loop) wakePartitions(alarm *backoff.Alarm) {
 		switch {
 		case p.phase == phaseCommitting:
 			alarm.Add(l.commitDeadline(p))
+		case p.phase == phaseReleasing:
+			alarm.Add(l.txnDeadline(p))
 		case p.leaving:
 			alarm.Add(l.cutTime(p.sub, p.limits))
 			alarm.Add(l.effective(p.limits).readersBy)

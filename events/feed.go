@@ -61,8 +61,9 @@ type Feed struct {
 	Port *Port
 	// Result is the outcome of Unsubscribe, or of this subscription's part in Close.
 	Result *Outcome
-	// Attended is set while the subscription has a reader.
-	Attended atomic.Bool
+	// Attended is set while the subscription has a reader, and Lent if the last one
+	// was a Poll that returned records.
+	Attended, Lent atomic.Bool
 
 	wake      chan struct{}
 	attention atomic.Bool

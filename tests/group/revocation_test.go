@@ -311,3 +311,29 @@ func TestADeletedTopicIsRevokedWithNoCommit(t *testing.T) {
 		require.Zero(t, m.sent(isCommit))
 	})
 }
+
+func TestWithNoListenerARevocationStillWaitsForTheReaderToCommit(t *testing.T) {
+	// Each leaves the reader away, with four records marked and none committed.
+	ways := map[string]func(*kit.Env, *kloop.Consumer, *kloop.Subscription){
+		"a polled batch": func(e *kit.Env, c *kloop.Consumer, sub *kloop.Subscription) {
+			require.NoError(e.T, c.Mark(e.Poll(sub, 4)...))
+		},
+		"a break": func(e *kit.Env, c *kloop.Consumer, sub *kloop.Subscription) {
+			for recs, err := range sub.Batches(e.Context(), 4, time.Minute) {
+				require.NoError(e.T, err)
+				require.NoError(e.T, c.Mark(recs...))
+				break
+			}
+		},
+	}
+	each(t, kit.RunFake, ways, func(t *testing.T, e *kit.Env, leave func(*kit.Env, *kloop.Consumer, *kloop.Subscription)) {
+		topic, c := filled(e, 2, 2), e.Consumer(kloop.WithAutoCommit(0))
+		leave(e, c, e.Subscribe(c, topic, kloop.WithManualMarks()))
+		e.Subscribe(e.Consumer(), topic)
+		e.AwaitStatus(c, "a revocation", func(s kloop.Status) bool {
+			return len(s.Partitions) < 2 || s.Partitions[0].Gate == kloop.GateRevoking || s.Partitions[1].Gate == kloop.GateRevoking
+		})
+		require.NoError(t, c.Commit(e.Context()))
+		require.Equal(t, map[int32]int64{0: 2, 1: 2}, e.Committed(e.GroupID, topic))
+	})
+}
