@@ -30,7 +30,8 @@ func (c *Consumer) GroupMetadata(ctx context.Context) (*sarama.ConsumerGroupMeta
 
 // Transact begins a transaction, calls produce, and commits what it wrote
 // together with the offsets after recs. A revocation of their partitions waits
-// for it. The consumer must have WithAutoCommit(0).
+// for it. The consumer must have WithAutoCommit(0), and a partition's records
+// must come in order: those of a Run by key or unordered are refused.
 //
 // On any failure the transaction is aborted and the partitions of recs are
 // rewound, so the reader gets the records again and may simply go on. If the

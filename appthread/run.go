@@ -264,7 +264,13 @@ func (d *dispatcher) perform(t *turn) {
 }
 
 func (d *dispatcher) handle(t *turn, r *Record) (outcome, error) {
-	err := d.run.Handle(t.ctx, r)
+	var err error
+	if p := t.flow.resume(r); p != nil {
+		t.tries, err = p.tries, p.err
+	} else {
+		err = d.run.Handle(t.ctx, r)
+	}
+	retries := t.tries+1 < d.run.Attempts
 	switch {
 	case err == nil && d.cfg.ManualMarks:
 		return outcomeDone, nil
@@ -273,12 +279,13 @@ func (d *dispatcher) handle(t *turn, r *Record) (outcome, error) {
 		return outcomeDone, nil
 	case events.IsClosed(d.done): // neither retried nor dead-lettered: the record is not at fault
 		return outcomeFailed, err
-	case t.tries+1 < d.run.Attempts:
-		return outcomeRetry, err
-	case d.run.OnFailure == nil:
+	case !retries && d.run.OnFailure == nil:
 		return outcomeFailed, err
 	case r.lease.Err() != nil: // whoever reads it next decides
+		t.flow.postponed.Store(&postponed{r.lease, r.Offset, t.tries, err})
 		return outcomeDone, nil
+	case retries:
+		return outcomeRetry, err
 	default:
 		if err := d.run.OnFailure(t.ctx, r, err); err != nil {
 			if moot(r.lease, err) {

@@ -53,6 +53,7 @@ const (
 // turn is a worker's hold on a lane.
 type turn struct {
 	lane  *lane
+	flow  *flow
 	ctx   context.Context
 	tasks []task
 	tries int
@@ -114,7 +115,11 @@ func (s *scheduler) flowOf(lease *events.Lease) *flow {
 		f.ctx, f.cancel = ctx, func() { detach(); cancel(nil) }
 	}
 	if f.lease != lease {
+		if p := f.postponed.Load(); p != nil && (p.lease != f.lease || p.lease.Tenure != lease.Tenure) {
+			f.postponed.CompareAndSwap(p, nil)
+		}
 		f.lease, f.begun = lease, 0
+		lease.Shuffled.Store(s.cfg.ByKey || s.cfg.Unordered)
 	}
 	return f
 }
@@ -222,7 +227,7 @@ func (s *scheduler) claim(t *turn, wait bool) bool {
 			}
 		}
 		f.running++
-		*t = turn{lane: l, ctx: f.ctx, tasks: append(t.tasks[:0], tasks...), tries: l.tries}
+		*t = turn{lane: l, flow: f, ctx: f.ctx, tasks: append(t.tasks[:0], tasks...), tries: l.tries}
 		return true
 	}
 	return false
@@ -240,7 +245,7 @@ func (s *scheduler) park(l *lane) {
 func (s *scheduler) finish(t *turn) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	l, f := t.lane, t.lane.flow
+	l, f := t.lane, t.flow
 	f.running--
 	f.count -= t.finished
 	for i := range t.finished {
@@ -260,7 +265,7 @@ func (s *scheduler) finish(t *turn) {
 		failed := &t.tasks[t.finished]
 		s.haltLocked(failed.lease.Fault(failed.Offset, t.err))
 	case t.outcome == outcomeRetry:
-		s.sleep(l)
+		s.sleep(l, t.tries+1)
 	case len(l.waiting()) > 0:
 		s.ready.push(l)
 	default:
@@ -274,10 +279,11 @@ func (s *scheduler) finish(t *turn) {
 	}
 }
 
-func (s *scheduler) sleep(l *lane) {
-	if l.tries++; l.tries == 1 {
+func (s *scheduler) sleep(l *lane, tries int) {
+	if l.tries == 0 {
 		l.flow.retrying++
 	}
+	l.tries = tries
 	delay := s.cfg.Backoff
 	for i := 1; i < l.tries && delay > 0 && delay < s.cfg.MaxBackoff; i++ {
 		delay += min(delay, s.cfg.MaxBackoff-delay)

@@ -2,13 +2,17 @@ package appthread
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/IBM/sarama"
 
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/kafka"
 )
+
+var errShuffled = errors.New("kloop: Transact needs a partition's records in order, or its offset would pass unfinished ones; use Run with OrderByPartition")
 
 // TxnProducer mirrors the root package's type of that name.
 type TxnProducer interface {
@@ -27,12 +31,16 @@ func (c *Client) Transact(ctx context.Context, producer TxnProducer, recs []Reco
 	if _, err := tell(c, func(r none) events.Event { return events.BeginTxn{Reply: r, Spans: spans} }); err != nil {
 		return err
 	}
+	defer c.enclose(ctx, spans)()
 	outcome := events.TxnAborted
 	defer func() {
 		// This fails only after Close, when there is nothing left to rewind.
 		_, _ = tell(c, func(r none) events.Event { return events.EndTxn{Reply: r, Spans: spans, Outcome: outcome} })
 	}()
 	if err := ctx.Err(); err != nil {
+		return err
+	}
+	if err := c.lookUpStored(ctx, spans); err != nil {
 		return err
 	}
 	if err := producer.BeginTxn(); err != nil {
@@ -68,6 +76,9 @@ func (c *Client) spans(recs []Record) ([]events.TxnSpan, error) {
 		if err := c.vet(r); err != nil {
 			return nil, err
 		}
+		if r.solo() && r.lease.Shuffled.Load() {
+			return nil, errShuffled
+		}
 		at, known := index[r.lease]
 		if !known {
 			at, index[r.lease] = len(spans), len(spans)
@@ -80,6 +91,51 @@ func (c *Client) spans(recs []Record) ([]events.TxnSpan, error) {
 		}
 	}
 	return spans, nil
+}
+
+// enclose makes the transaction a frame of its subscriptions, since a Close or
+// Unsubscribe inside it cannot wait for it. The function sees those through.
+func (c *Client) enclose(ctx context.Context, spans []events.TxnSpan) (leave func()) {
+	id := currentGoroutine()
+	var frames []*frame
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, s := range c.subs {
+		if slices.ContainsFunc(spans, func(span events.TxnSpan) bool { return span.Lease.Feed == s.feed }) {
+			frames = append(frames, &frame{sub: s})
+			c.push(id, frames[len(frames)-1])
+		}
+	}
+	return func() {
+		c.mu.Lock()
+		for _, f := range frames {
+			c.pop(id, f)
+		}
+		c.mu.Unlock()
+		for _, f := range frames {
+			c.seeThrough(ctx, f)
+		}
+	}
+}
+
+// lookUpStored asks the group for the offsets that the loop does not know.
+func (c *Client) lookUpStored(ctx context.Context, spans []events.TxnSpan) error {
+	var unknown []kafka.TopicPartition
+	for _, span := range spans {
+		if span.Stored < 0 {
+			unknown = append(unknown, span.Lease.TopicPartition)
+		}
+	}
+	if len(unknown) == 0 {
+		return nil
+	}
+	stored, err := c.Committed(ctx, unknown)
+	for i, span := range spans {
+		if point, found := stored[span.Lease.TopicPartition]; found {
+			spans[i].Stored = point.Offset
+		}
+	}
+	return err
 }
 
 // addOffsets takes the group metadata as late as it can, and only while the

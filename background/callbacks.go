@@ -194,16 +194,9 @@ func (l *Loop) gapAnswered(p *partition, c *call, err error) {
 	}
 }
 
-// restart follows a gap that leads back, on a new lease. Records before the gap
-// that are not done cannot be marked any more, so they are read again.
+// restart follows a gap that leads back, on a new lease.
 func (l *Loop) restart(p *partition, gap kafka.Gap) {
-	p.endLease()
-	to := gap.To
-	if progress := p.lease.Progress(to); progress.Unfinished > 0 {
-		to = min(progress.Oldest, progress.Next)
-	} else if progress.Next >= 0 {
-		to = min(to, progress.Next)
-	}
+	to := p.endLeaseAt(gap.To)
 	quiet := p.quiet
 	l.seek(p, kafka.Position{Kind: kafka.AtOffset, Offset: to, Epoch: -1}, quiet)
 	if done := p.commit.Done.Offset; !quiet && (done < 0 || done > to) {

@@ -141,6 +141,20 @@ func (p *partition) endLease() {
 	p.collect()
 }
 
+// endLeaseAt ends the lease in order to go back to an offset, and returns where to
+// go. Earlier records that are not done cannot be marked any more, so they are
+// read again too.
+func (p *partition) endLeaseAt(offset int64) int64 {
+	p.endLease()
+	switch progress := p.lease.Progress(offset); {
+	case progress.Unfinished > 0:
+		return min(progress.Oldest, progress.Next)
+	case progress.Next >= 0:
+		return min(offset, progress.Next)
+	}
+	return offset
+}
+
 // seek starts a new lease at a position.
 func (l *Loop) seek(p *partition, to kafka.Position, quiet bool) {
 	old := p.lease

@@ -20,7 +20,7 @@ func (l *Loop) onGroupMetadata(e events.GroupMetadata) (*sarama.ConsumerGroupMet
 		return nil, fault.ErrNoGroup
 	}
 	for _, lease := range e.Leases {
-		if p := l.tenant(lease); p == nil || !p.live() {
+		if p := l.tenant(lease); p == nil || !p.live() || p.deleted {
 			return nil, lease.Fault(-1, fault.ErrNotAssigned)
 		}
 	}
@@ -44,12 +44,14 @@ func (l *Loop) onBeginTxn(e events.BeginTxn) error {
 	}
 	for _, span := range e.Spans {
 		if err := span.Lease.Err(); err != nil {
-			l.rewindTxn(e.Spans, kafka.AtOffset)
+			l.rewindTxn(e.Spans, events.TxnAborted)
 			return span.Lease.Fault(span.First, err)
 		}
 	}
-	for _, span := range e.Spans {
-		l.holder(span.Lease).txns++
+	for i, span := range e.Spans {
+		p := l.holder(span.Lease)
+		p.txns++
+		e.Spans[i].Stored = p.commit.Committed.Offset
 	}
 	return nil
 }
@@ -67,21 +69,25 @@ func (l *Loop) onEndTxn(e events.EndTxn) {
 			p.collect()
 		}
 	}
-	switch e.Outcome {
-	case events.TxnAborted:
-		l.rewindTxn(e.Spans, kafka.AtOffset)
-	case events.TxnInDoubt:
-		// The lookup waits until the broker has decided the transaction.
-		l.rewindTxn(e.Spans, kafka.AtOffsetOrCommitted)
-	case events.TxnCommitted:
+	if e.Outcome != events.TxnCommitted {
+		l.rewindTxn(e.Spans, e.Outcome)
 	}
 }
 
-func (l *Loop) rewindTxn(spans []events.TxnSpan, kind kafka.PositionKind) {
+func (l *Loop) rewindTxn(spans []events.TxnSpan, outcome events.TxnOutcome) {
 	for _, span := range spans {
-		if p := l.holder(span.Lease); p != nil {
-			l.seek(p, kafka.Position{Kind: kind, Offset: span.First, Epoch: -1, Doubted: span.End.Offset}, true)
-			p.commit.Done.Offset = min(p.commit.Done.Offset, span.First)
+		p := l.holder(span.Lease)
+		if p == nil {
+			continue
 		}
+		offset := p.endLeaseAt(span.First)
+		to := kafka.Position{Kind: kafka.AtOffset, Offset: offset, Epoch: p.fetch.EpochBefore(offset)}
+		// The group's offset tells how a commit ended, unless it was there already.
+		// The lookup waits until the broker has decided the transaction.
+		if outcome == events.TxnInDoubt && span.Stored != span.End.Offset {
+			to.Kind, to.Doubted = kafka.AtOffsetOrCommitted, span.End.Offset
+		}
+		l.seek(p, to, true)
+		p.commit.Done.Offset = min(p.commit.Done.Offset, offset)
 	}
 }

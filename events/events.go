@@ -179,6 +179,9 @@ type TxnSpan struct {
 	Lease *Lease
 	First int64
 	End   kafka.Checkpoint
+	// Stored is the group's offset before the transaction, or -1. The loop sets it
+	// at BeginTxn, if it knows it.
+	Stored int64
 }
 
 // BeginTxn holds back the release of the spans' partitions until EndTxn. If it

@@ -36,6 +36,8 @@ type Lease struct {
 	Tenure context.Context
 	// Cursor belongs to the subscription's reader.
 	Cursor Cursor
+	// Shuffled is set if the last Run on the lease handles records out of order.
+	Shuffled atomic.Bool
 
 	marks   atomic.Int64
 	taken   atomic.Int64

@@ -1,8 +1,10 @@
 package txn_test
 
 import (
+	"context"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/IBM/sarama"
 	"github.com/stretchr/testify/require"
@@ -10,6 +12,7 @@ import (
 
 	"github.com/kloop/kloop"
 	"github.com/kloop/kloop/tests/cluster"
+	"github.com/kloop/kloop/tests/kit"
 )
 
 // awaitRevocation returns once c has been revoking for several heartbeats, which
@@ -119,4 +122,39 @@ func TestEpochThatRisesJustBeforeTheCommitCostsOneRetryAtMost(t *testing.T) {
 		}
 		p.requireCopiedOnce()
 	})
+}
+
+func TestCancelledCloseGivesUpOnTheOpenTransaction(t *testing.T) {
+	kit.RunFake(t, func(t *testing.T, e *kit.Env) {
+		p := newPipe(e)
+		c, _, recs := p.holding()
+		cancelled, cancel := context.WithCancel(p.Context())
+		cancel()
+		began := time.Now()
+		err := c.Transact(p.Context(), p.producer("a"), recs, func(context.Context) error {
+			closed := make(chan error)
+			go func() { closed <- c.CloseContext(cancelled) }()
+			return <-closed
+		})
+		require.ErrorIs(t, err, kloop.ErrClosed)
+		require.Less(t, time.Since(began), 2*time.Second)
+		require.Empty(t, p.Committed(p.GroupID, p.in))
+	})
+}
+
+func TestCloseOrUnsubscribeInsideATransactionFollowsIt(t *testing.T) {
+	for name, end := range map[string]func(*pipe, *kloop.Consumer, *kloop.Subscription) error{
+		"Close":       func(_ *pipe, c *kloop.Consumer, _ *kloop.Subscription) error { return c.Close() },
+		"Unsubscribe": func(p *pipe, _ *kloop.Consumer, sub *kloop.Subscription) error { return sub.Unsubscribe(p.Context()) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			run(t, func(t *testing.T, p *pipe) {
+				c, sub, recs := p.holding()
+				to := p.producer("a")
+				require.NoError(t, c.Transact(p.Context(), to, recs, to.copies(recs, func() error { return end(p, c, sub) })))
+				require.Empty(t, p.Group(p.GroupID).Members)
+				p.requireCopiedOnce()
+			})
+		})
+	}
 }

@@ -229,3 +229,46 @@ func TestFailedCommitDoesNotUndoASeekBack(t *testing.T) {
 		require.Zero(t, again[0].Offset)
 	})
 }
+
+func TestFailedCommitOfAReplayIsRewound(t *testing.T) {
+	run(t, func(t *testing.T, p *pipe) {
+		p.in = p.Topic(1)
+		p.Fill(p.in, each)
+		p.SetCommitted(p.GroupID, p.in, map[int32]int64{0: each})
+		c, to := p.member(), p.producer("a")
+		replay := func(ctx context.Context, tps []kloop.TopicPartition) error {
+			return c.Seek(ctx, tps[0], kloop.AtStart())
+		}
+		sub := p.Subscribe(c, p.in, kloop.WithListener(kloop.Listener{OnAssigned: replay}))
+		recs := p.Poll(sub, each)
+		to.commit = func() error { return errBoom }
+		require.ErrorIs(t, c.Transact(p.Context(), to, recs, to.copies(recs)), errBoom)
+		p.Fill(p.in, 1)
+		require.Zero(t, p.Poll(sub, 1)[0].Offset)
+	})
+}
+
+func TestAnAbortAlsoRewindsToEarlierRecordsThatAreNotDone(t *testing.T) {
+	run(t, func(t *testing.T, p *pipe) {
+		c, sub, recs := p.holding()
+		to := p.producer("a")
+		last := slices.DeleteFunc(recs, func(rec kloop.Record) bool { return rec.Offset < each-1 })
+		require.ErrorIs(t, c.Transact(p.Context(), to, last, func(context.Context) error { return errBoom }), errBoom)
+		p.copyAll(c, sub, to, 2*each)
+		p.requireCopiedOnce()
+	})
+}
+
+func TestNothingIsCommittedToATopicThatReplacedTheInput(t *testing.T) {
+	run(t, func(t *testing.T, p *pipe) {
+		c, _, recs := p.holding(kloop.WithMetadataMaxAge(time.Second))
+		to := p.producer("a")
+		p.DeleteTopic(p.in)
+		p.CreateTopic(p.in, 2)
+		p.Await("the deletion to show", func() bool {
+			return errors.Is(c.CommitOffsets(p.Context(), map[kloop.TopicPartition]kloop.Checkpoint{{Topic: p.in}: {}}), sarama.ErrUnknownTopicOrPartition)
+		})
+		require.ErrorIs(t, c.Transact(p.Context(), to, recs, to.copies(recs)), kloop.ErrNotAssigned)
+		require.Zero(t, p.Committed(p.GroupID, p.in)[1])
+	})
+}
