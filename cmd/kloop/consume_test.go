@@ -97,7 +97,7 @@ func TestOnlyRecordsWrittenWholeAreCommitted(t *testing.T) {
 }
 
 // startStuck returns a process that is blocked in the write of offset 1.
-func startStuck(t *testing.T, c *cluster.Cluster, group, topic string) (*exec.Cmd, *os.File, *output) {
+func startStuck(t *testing.T, c *cluster.Cluster, group, topic string) (*exec.Cmd, *os.File, *cluster.Output) {
 	t.Helper()
 	c.Produce(topic, cluster.Record{Value: []byte("a")}, cluster.Record{Value: bytes.Repeat([]byte("b"), 500_000)})
 	cmd, pipe, stderr := spawn(t, c, "-G", group, topic)
@@ -158,7 +158,7 @@ func TestBinaryDataSurvivesJSONAndCannotSteerATerminal(t *testing.T) {
 	topic := c.Topic(1)
 	c.Produce(topic, awkward...)
 	onTerminal := func(args ...string) string {
-		var out output
+		var out cluster.Output
 		args = append([]string{"consume", "-b", c.Bootstrap(), "-e", topic}, args...)
 		require.Equal(t, exitOK, run(t.Context(), args, streams{out: &out, err: t.Output(), terminal: true}))
 		return out.String()

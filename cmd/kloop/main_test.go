@@ -1,12 +1,10 @@
 package main
 
 import (
-	"bytes"
 	"os"
 	"os/exec"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -25,27 +23,9 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m)
 }
 
-// output is a stream that can be read while it is written.
-type output struct {
-	mu  sync.Mutex
-	buf bytes.Buffer
-}
-
-func (o *output) Write(p []byte) (int, error) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.buf.Write(p)
-}
-
-func (o *output) String() string {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.buf.String()
-}
-
 // invoke runs the command in this process.
 func invoke(t *testing.T, args ...string) (status int, stdout, stderr string) {
-	var out, err output
+	var out, err cluster.Output
 	status = run(t.Context(), args, streams{out: &out, err: &err})
 	return status, out.String(), err.String()
 }
@@ -59,12 +39,12 @@ func consume(t *testing.T, c *cluster.Cluster, args ...string) string {
 }
 
 // spawn starts "kloop consume" as a process, and returns its output pipe.
-func spawn(t *testing.T, c *cluster.Cluster, args ...string) (*exec.Cmd, *os.File, *output) {
+func spawn(t *testing.T, c *cluster.Cluster, args ...string) (*exec.Cmd, *os.File, *cluster.Output) {
 	t.Helper()
 	r, w, err := os.Pipe()
 	require.NoError(t, err)
 	defer w.Close()
-	stderr := new(output)
+	stderr := new(cluster.Output)
 	cmd := exec.CommandContext(c.Context(), os.Args[0], slices.Concat([]string{"consume", "-b", c.Bootstrap()}, args)...)
 	cmd.Env = append(os.Environ(), asCommand+"=1", "GORACE=atexit_sleep_ms=0")
 	cmd.Stdout, cmd.Stderr = w, stderr

@@ -16,7 +16,7 @@ func TestBulkInsertFlushesOnRebalanceAndOnSIGTERM(t *testing.T) {
 		c.Fill(topic, 10)
 		first := start(t, c, "bulkinsert", args...)
 		first.awaitText(" 20 rows are waiting")
-		require.Empty(t, first.stdout.lines())
+		require.Empty(t, first.stdout.Lines())
 
 		second := start(t, c, "bulkinsert", args...)
 		first.awaitLines(20)
@@ -29,14 +29,14 @@ func TestBulkInsertFlushesOnRebalanceAndOnSIGTERM(t *testing.T) {
 		c.AwaitGroup(group, func(g cluster.Group) bool { return len(g.Members) == 1 && g.Assigned() == 2 })
 		c.Fill(topic, 3)
 		second.awaitText(" 6 rows are waiting")
-		require.Empty(t, second.stdout.lines())
+		require.Empty(t, second.stdout.Lines())
 		second.shutDown()
 
 		var want []string
 		for i := range 26 {
 			want = append(want, fmt.Sprintf("%d@%d %s", i%2, i/2, cluster.Value(int32(i%2), int64(i/2))))
 		}
-		require.ElementsMatch(t, want, append(first.stdout.lines(), second.stdout.lines()...))
+		require.ElementsMatch(t, want, append(first.stdout.Lines(), second.stdout.Lines()...))
 		require.Equal(t, c.EndOffsets(topic), c.Committed(group, topic))
 	})
 }
@@ -51,6 +51,6 @@ func TestBulkInsertFlushesBySizeAndByTime(t *testing.T) {
 		p := start(t, c, "bulkinsert", append(limits, "-topic", topic, "-group", group)...)
 		p.await("a commit", func() bool { return c.Committed(group, topic)[0] == 10 })
 		p.shutDown()
-		require.Len(t, p.stdout.lines(), 10)
+		require.Len(t, p.stdout.Lines(), 10)
 	}
 }

@@ -22,7 +22,7 @@ func TestDeadLetterGetsARecordAfterThreeTries(t *testing.T) {
 		p.awaitLines(5)
 		p.shutDown()
 
-		lines := p.stdout.lines()
+		lines := p.stdout.Lines()
 		require.Contains(t, lines, "charged b 30")
 		ofKeyA := slices.DeleteFunc(lines, func(line string) bool { return strings.Contains(line, " b ") })
 		require.Equal(t, []string{"failed a", "failed a", "failed a", "charged a 20"}, ofKeyA)

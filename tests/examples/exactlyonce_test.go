@@ -42,7 +42,7 @@ func TestExactlyOnceSurvivesKillsAndPauses(t *testing.T) {
 		bothWork := func() {
 			c.AwaitStable(group, 2)
 			for _, p := range instances {
-				p.awaitLines(len(p.stdout.lines()) + 2)
+				p.awaitLines(len(p.stdout.Lines()) + 2)
 			}
 		}
 		// A random instant after a commit, which is mostly inside the next transaction.

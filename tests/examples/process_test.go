@@ -3,7 +3,6 @@
 package examples_test
 
 import (
-	"bytes"
 	"fmt"
 	"os"
 	"os/exec"
@@ -75,7 +74,7 @@ type process struct {
 	t              *testing.T
 	cluster        *cluster.Cluster
 	cmd            *exec.Cmd
-	stdout, stderr output
+	stdout, stderr cluster.Output
 	exited         chan struct{}
 	err            error // set before exited is closed
 }
@@ -127,7 +126,7 @@ func (p *process) awaitText(text string) {
 // awaitLines waits until the process has printed at least n lines.
 func (p *process) awaitLines(n int) {
 	p.t.Helper()
-	p.await(fmt.Sprintf("%d lines of output", n), func() bool { return len(p.stdout.lines()) >= n })
+	p.await(fmt.Sprintf("%d lines of output", n), func() bool { return len(p.stdout.Lines()) >= n })
 }
 
 // sigterm asks the process to shut down.
@@ -147,28 +146,4 @@ func (p *process) shutDown() {
 	p.t.Helper()
 	p.sigterm()
 	require.NoError(p.t, p.wait())
-}
-
-// output is a stream that can be read while the process writes it.
-type output struct {
-	mu  sync.Mutex
-	buf bytes.Buffer
-}
-
-func (o *output) Write(p []byte) (int, error) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.buf.Write(p)
-}
-
-func (o *output) String() string {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.buf.String()
-}
-
-// lines returns the complete lines so far.
-func (o *output) lines() []string {
-	lines := strings.Split(o.String(), "\n")
-	return lines[:len(lines)-1]
 }

@@ -20,7 +20,7 @@ func TestQuickstartPrintsAndCommitsOnCtrlC(t *testing.T) {
 	p.awaitLines(2)
 	require.NoError(t, p.cmd.Process.Signal(os.Interrupt))
 	require.NoError(t, p.wait())
-	require.Equal(t, []string{"0@0 tea", "0@1 milk"}, p.stdout.lines())
+	require.Equal(t, []string{"0@0 tea", "0@1 milk"}, p.stdout.Lines())
 	require.Equal(t, map[int32]int64{0: 2}, c.Committed("billing", "orders"))
 	require.Empty(t, c.Group("billing").Members)
 }

@@ -25,7 +25,7 @@ func TestTwoTopicsReadsCancellationsAfterJobsHaveStopped(t *testing.T) {
 		c.Produce(cancels, cluster.Record{Key: []byte("long")})
 		require.NoError(t, p.wait())
 
-		require.Equal(t, []string{"started short", "finished short", "started long", "cancelled long"}, p.stdout.lines())
+		require.Equal(t, []string{"started short", "finished short", "started long", "cancelled long"}, p.stdout.Lines())
 		require.Equal(t, map[int32]int64{0: 2}, c.Committed(group, jobs))
 		require.Equal(t, map[int32]int64{0: 1}, c.Committed(group, cancels))
 		require.Empty(t, c.Group(group).Members)

@@ -3,14 +3,12 @@
 package secure_test
 
 import (
-	"bytes"
 	"crypto/tls"
 	"flag"
 	"fmt"
 	"log/slog"
 	"os"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -67,7 +65,7 @@ type env struct {
 	pki          pki
 	addrs        []string // of the listener
 	topic, group string
-	log          logBuffer // all that the test's consumers logged, at any level
+	log          cluster.Output // all that the test's consumers logged, at any level
 	next         map[int32]int64
 }
 
@@ -196,21 +194,4 @@ func (e *env) requireNamesBroker(err error) {
 	require.Contains(e.t, e.addrs, broker.Addr)
 	require.ErrorContains(e.t, err, broker.Addr)
 	e.assertNoSecret(fmt.Sprintf("%v %+v", err, err))
-}
-
-type logBuffer struct {
-	mu  sync.Mutex
-	buf bytes.Buffer
-}
-
-func (b *logBuffer) Write(p []byte) (int, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.buf.Write(p)
-}
-
-func (b *logBuffer) String() string {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.buf.String()
 }
