@@ -19,7 +19,8 @@ const (
 	// InOrder: a lease delivers each record once, in its reader's order, unless the
 	// record was left undone.
 	InOrder Rule = "order holds within a lease"
-	// DoneOnce: after a graceful change, the next owner repeats nothing.
+	// DoneOnce: after a graceful change, the next owner repeats nothing, and no
+	// record is ever in two transactions that commit.
 	DoneOnce Rule = "no record is done twice"
 	// OneOwner: two members hold a partition at once only if one has lost it.
 	OneOwner Rule = "one member holds a partition"
@@ -114,6 +115,8 @@ func (c *Checker) add(e *Event) {
 		c.mark(e)
 	case Marked:
 		c.marked(e)
+	case Transacted:
+		c.transacted(e)
 	case Joined, Left, Closed:
 		c.changeMembership(e)
 	case Granted, Released:

@@ -44,6 +44,9 @@ const (
 	// Marked follows a Mark that returned nil. Began is the Mark's time, and
 	// Delivered that of the record's Deliver.
 	Marked Kind = "marked"
+	// Transacted follows the commit of a transaction that covers a range. A Mark
+	// comes before the attempt.
+	Transacted Kind = "transacted"
 	// Closed follows a Close that waited for the end. Remain says that no leave
 	// was due.
 	Closed Kind = "closed"

@@ -8,6 +8,8 @@ type partition struct {
 	// produced holds records. finished were done by someone or excused, and seen
 	// were delivered to someone or excused.
 	produced, finished, seen spans
+	// output is in committed transactions, and accounted is that or excused.
+	output, accounted spans
 	// verified is the offset below which all that is produced is finished.
 	verified int64
 	// passed is the highest commit so far, against which late news is checked.
@@ -36,6 +38,7 @@ func (c *Checker) partition(name Partition) *partition {
 func (p *partition) excuse(r span) {
 	p.finished.add(r)
 	p.seen.add(r)
+	p.accounted.add(r)
 }
 
 // unfinished returns the first record below offset that is neither done nor excused.
@@ -110,6 +113,18 @@ func (c *Checker) stored(e *Event) {
 		}
 	}
 	p.stored = e.Offset
+}
+
+func (c *Checker) transacted(e *Event) {
+	p, r := c.partition(e.Partition), e.span()
+	if again, found := p.output.first(r); found {
+		c.fail(DoneOnce, e, "record %d is in an earlier transaction", again)
+	}
+	if first, found := p.produced.firstOutside(span{0, r.from}, p.accounted); found {
+		c.fail(NothingLost, e, "record %d is in no transaction", first)
+	}
+	p.output.add(r)
+	p.accounted.add(r)
 }
 
 func (c *Checker) settled(e *Event) {

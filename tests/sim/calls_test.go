@@ -21,6 +21,8 @@ const (
 	inBody     site = "a loop body"
 	inHandler  site = "a handler"
 	inCallback site = "a callback"
+	// inTransaction is one that no read encloses.
+	inTransaction site = "a transaction"
 )
 
 // scope is a site, and what encloses it.
@@ -253,6 +255,9 @@ func (m *member) resume() {
 }
 
 func (m *member) commit() {
+	if m.w.plan.Theme == transactions {
+		return // they alone commit
+	}
 	_ = m.call(history.Event{Op: "Commit"}, func() error { return m.c.Commit(m.patience()) })
 }
 

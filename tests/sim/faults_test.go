@@ -13,7 +13,7 @@ import (
 var (
 	groupKeys   = []kmsg.Key{kmsg.ConsumerGroupHeartbeat, kmsg.Heartbeat, kmsg.JoinGroup, kmsg.SyncGroup, kmsg.LeaveGroup}
 	beatKeys    = []kmsg.Key{kmsg.ConsumerGroupHeartbeat, kmsg.Heartbeat}
-	joinKeys    = []kmsg.Key{kmsg.ConsumerGroupHeartbeat, kmsg.JoinGroup, kmsg.SyncGroup}
+	joinKeys    = []kmsg.Key{kmsg.ConsumerGroupHeartbeat, kmsg.JoinGroup, kmsg.SyncGroup, kmsg.DescribeGroups}
 	commitKeys  = []kmsg.Key{kmsg.OffsetCommit}
 	lookupKeys  = []kmsg.Key{kmsg.OffsetFetch}
 	fetchKeys   = []kmsg.Key{kmsg.Fetch}
@@ -109,6 +109,31 @@ func (w *world) moveLeader() {
 	if w.fake.MoveTopicPartition(p.Topic, p.Index, int32(node)) == nil {
 		w.fault("moved leader", "of %v to %s", p, w.brokers[node])
 	}
+}
+
+// truncate moves a leader, and has it tell the members that its log parts from
+// theirs. kfake cannot truncate, so they find the same records there again.
+func (w *world) truncate() {
+	for _, m := range w.live() {
+		t := trap{keys: []kmsg.Key{kmsg.OffsetForLeaderEpoch}, mishap: shortLog, cut: int64(1 + w.dice.n(5))}
+		m.link.change(func() { m.link.traps = append(m.link.traps, t) })
+	}
+	w.moveLeader()
+}
+
+// shorten takes records off each log in an OffsetForLeaderEpoch reply.
+func shorten(req kmsg.Request, data []byte, cut int64) []byte {
+	resp := decodeReply(req, data[4:]).(*kmsg.OffsetForLeaderEpochResponse)
+	for _, rt := range resp.Topics {
+		for i := range rt.Partitions {
+			if p := &rt.Partitions[i]; p.EndOffset > 0 {
+				p.EndOffset = max(p.EndOffset-cut, 0)
+			}
+		}
+	}
+	body := resp.AppendTo(nil)
+	copy(data[len(data)-len(body):], body)
+	return data
 }
 
 func (w *world) moveCoordinator() {

@@ -19,6 +19,7 @@ const (
 	lostReply    mishap = "lost reply"    // nothing comes
 	lateReply    mishap = "late reply"
 	lateRequest  mishap = "late request"
+	shortLog     mishap = "truncation" // the reply says that the log ends sooner
 )
 
 // trap is a mishap that waits for the next request with one of its keys.
@@ -26,6 +27,7 @@ type trap struct {
 	keys   []kmsg.Key
 	mishap mishap
 	delay  time.Duration
+	cut    int64 // of a shortLog
 	// harmful says that it may cost the member its partitions.
 	harmful bool
 }
@@ -120,6 +122,9 @@ func (c *connection) reply(data []byte) bool {
 	l.mu.Lock()
 	x := c.pending[0]
 	c.pending = c.pending[1:]
+	if x.trap.mishap == shortLog {
+		data = shorten(x.req, data, x.trap.cut)
+	}
 	f := frame{data: data, due: l.due(x.trap.delayIf(lateReply))}
 	if resp := parseReply(x.req, data); resp != nil {
 		l.tap.answered(x.req, resp)

@@ -35,6 +35,7 @@ func (s *subscription) checkGap(p history.Partition, gap kloop.Gap) {
 	}
 	switch {
 	case w.plan.Deletes:
+	case errors.Is(gap.Cause, kloop.ErrTruncated) && gap.To < gap.From && w.plan.Theme == truncations:
 	case gap.To > w.topics.bounds(p).start:
 		s.m.surprise("the gap %+v ends past the start of the log", gap)
 	case errors.Is(gap.Cause, kloop.ErrRetention) && gap.To > gap.From:
@@ -107,7 +108,7 @@ func (s *subscription) flush(ctx context.Context, tps []kloop.TopicPartition) {
 		defer cancel()
 		m.expect(m.call(history.Event{Op: "Drain"}, func() error { return m.c.Drain(ctx, tps...) }), context.Canceled, kloop.ErrSeeked)
 	}
-	if m.w.plan.NoAutoCommit || s.dice.chance(0.15) {
+	if m.w.plan.Theme != transactions && (m.w.plan.NoAutoCommit || s.dice.chance(0.15)) {
 		_ = m.call(history.Event{Op: "Commit"}, func() error { return m.c.Commit(ctx) })
 	}
 }

@@ -59,7 +59,7 @@ func (m *member) leaseOf(rec kloop.Record, p history.Partition) int64 {
 func (s *subscription) letGo(finished bool, held ...delivery) {
 	m, kind := s.m, history.Undone
 	switch {
-	case finished && s.manual:
+	case finished && s.manual && m.w.plan.Theme != transactions:
 		kind = history.Kept
 	case finished:
 		kind = history.Done

@@ -132,6 +132,9 @@ func (w *world) awaitsRestart() bool {
 func (m *member) subscribe(selection string) {
 	s := &subscription{m: m, dice: m.dice.fork(), selection: selection, manual: m.dice.chance(0.3), owned: map[history.Partition]bool{}}
 	opts := []kloop.SubscribeOption{kloop.WithListener(s.listener())}
+	if s.toEnd = m.w.plan.Theme == readsToEnd && !m.w.calm.Load() && m.dice.chance(0.6); s.toEnd {
+		opts = append(opts, kloop.WithReadToEnd())
+	}
 	if s.manual {
 		opts = append(opts, kloop.WithManualMarks())
 	} else if m.dice.chance(0.3) {
@@ -143,7 +146,7 @@ func (m *member) subscribe(selection string) {
 	m.mu.Unlock()
 
 	var sub *kloop.Subscription
-	err := m.call(history.Event{Op: "Subscribe", Sub: s.name, Text: fmt.Sprint(selection, " manual=", s.manual)}, func() (err error) {
+	err := m.call(history.Event{Op: "Subscribe", Sub: s.name, Text: fmt.Sprint(selection, " manual=", s.manual, " toEnd=", s.toEnd)}, func() (err error) {
 		if strings.HasPrefix(selection, "[") {
 			m.w.reach("state pattern")
 			sub, err = m.c.SubscribePattern(context.Background(), selection, opts...)
@@ -171,19 +174,21 @@ func (m *member) running() []*subscription {
 func (m *member) readsAll() bool {
 	var all string
 	for _, s := range m.running() {
-		all += s.selection
+		if !s.toEnd {
+			all += s.selection
+		}
 	}
 	return m.subscribing.Load() > 0 || strings.Contains(all, "a") && strings.Contains(all, "b")
 }
 
-// owns counts the subscriptions that hold a partition. One that is ending counts
-// twice, since the group has yet to settle.
+// owns counts the subscriptions that hold a partition. One that is ending, or
+// will, counts twice, since the group has yet to settle.
 func (m *member) owns(p history.Partition) (n int) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, s := range m.subs {
 		if s.owned[p] && !m.killed {
-			n += 1 + when(s.ending.Load() || m.closing.Load(), 1)
+			n += 1 + when(s.toEnd || s.ending.Load() || m.closing.Load(), 1)
 		}
 	}
 	return n

@@ -2,6 +2,7 @@ package sim
 
 import (
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"time"
 
@@ -44,9 +45,28 @@ type plan struct {
 	// Whim is the chance that a body, handler or callback makes a call.
 	Whim                                                   float64
 	Seeks, Failures, Stalls, Deletes, Static, NoAutoCommit bool
+	Theme                                                  theme
 }
 
-func newPlan(d *dice) plan {
+// theme is a feature that some seeds dwell on.
+type theme string
+
+const (
+	plain        theme = ""
+	transactions theme = "transactions"
+	truncations  theme = "truncations"
+	readsToEnd   theme = "reads to the end"
+)
+
+// themeOf has dice of its own, so that a theme moves no other choice of the plan.
+func themeOf(seed uint64) theme {
+	if slices.Contains(plainRegressions, seed) {
+		return plain
+	}
+	return pick(newDice(seed, 1), plain, plain, plain, plain, transactions, transactions, truncations, readsToEnd)
+}
+
+func newPlan(d *dice, theme theme) plan {
 	p := plan{
 		Protocol: pick(d, "consumer", "consumer", "consumer", "classic cooperative", "classic cooperative", "classic eager"),
 		Weather:  pick(d, fair, mild, mild, harsh, harsh),
@@ -63,6 +83,10 @@ func newPlan(d *dice) plan {
 		if p.Protocol != "consumer" {
 			p.Release = pick(d, "2.8", "3.6")
 		}
+	}
+	if p.Theme = theme; theme == transactions {
+		// A Seek repeats records on purpose, and a transaction names its topic too.
+		p.NoAutoCommit, p.Seeks, p.Deletes = true, false, false
 	}
 	return p
 }

@@ -3,6 +3,7 @@ package sim
 import (
 	"context"
 	"errors"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -14,7 +15,7 @@ import (
 type subscription struct {
 	m               *member
 	name, selection string
-	manual          bool
+	manual, toEnd   bool
 	dice            *dice
 	sub             atomic.Pointer[kloop.Subscription]
 	// ending is set before Stop or Unsubscribe.
@@ -35,11 +36,16 @@ func (s *subscription) readUntilEnd() {
 	for ended := false; !ended; {
 		if kind == "" || d.chance(0.3) {
 			kind = pick(d, "Records", "Records", "Batches", "Poll", "Poll", "Run by partition", "Run by key", "Run unordered")
+			if m.w.plan.Theme == transactions && strings.HasPrefix(kind, "Run") {
+				kind = "Run by partition"
+			}
 		}
 		err := s.read(kind)
 		ended = err == nil && kind != "Poll" || errors.Is(err, kloop.ErrStopped) || errors.Is(err, kloop.ErrClosed)
-		if ended && !s.ending.Load() && !m.closing.Load() {
-			m.surprise("%s ended with %v, though nothing had stopped it", kind, err)
+		if ended && !m.closing.Load() && !s.ending.Swap(true) {
+			if m.w.reach("reader left at the end"); !s.toEnd {
+				m.surprise("%s ended with %v, though nothing had stopped it", kind, err)
+			}
 		}
 		back := m.away()
 		if err != nil && !ended {
@@ -111,6 +117,10 @@ func (s *subscription) read(kind string) error {
 	if own.closed.Load() {
 		s.m.closed() // the read has seen it through
 	}
+	if s.m.w.plan.Theme == transactions && len(s.polled) > 0 {
+		s.transactPolled(s.polled)
+		s.polled = nil
+	}
 	return err
 }
 
@@ -120,7 +130,7 @@ func (s *subscription) poll(ctx context.Context) error {
 		s.m.surprise("Poll returned %d records and %v", len(recs), err)
 	}
 	s.polled = s.deliver(history.Event{Polled: true, G: goroutine()}, false, recs...)
-	if s.manual {
+	if s.manual && s.m.w.plan.Theme != transactions {
 		s.letGo(true, s.polled...)
 		s.polled = nil
 	}
@@ -186,6 +196,13 @@ func (s *subscription) run(ctx context.Context, own *enclosure, kind string) err
 // handle is a loop body or handler. It may return failure, or panic.
 func (s *subscription) handle(in scope, failure error, held []delivery) error {
 	defer s.m.away()()
+	if s.m.w.plan.Theme == transactions {
+		// After an abort the reader may go on, or fail.
+		if s.transact(context.Background(), in, held) != nil && s.fails(0.5) {
+			return failure
+		}
+		return nil
+	}
 	s.dawdle(in)
 	if !s.manual && s.dice.chance(0.05) {
 		s.m.mark(pick(s.dice, held...), pick(s.dice, "Mark", "Commit"))

@@ -32,7 +32,10 @@ const (
 )
 
 // regressions are the seeds that have ever failed.
-var regressions = []uint64{
+var regressions = append([]uint64{}, plainRegressions...)
+
+// plainRegressions are those that failed with no theme, and so get none.
+var plainRegressions = []uint64{
 	20, 24, 27, 81, 98, 109, 112, 117, 142, 143, 149, 167, 197, 214, 224, 227, 310, 326, 417,
 	482, 569, 590, 609, 625, 954, 960, 1308, 1371, 1443, 1830, 2388, 2428, 2996, 3227, 3311, 3591, 4266, 5393, 7505, 7754, 8001,
 	8777, 8938, 9618,

@@ -18,17 +18,19 @@ var goals = slices.Concat(
 	cross("protocol ", "consumer", "classic cooperative", "classic eager"),
 	cross("reader ", "Records", "Batches", "Poll", "Run by partition", "Run by key", "Run unordered"),
 	cross("reader left by ", "break", "error", "panic", "cancellation"),
+	cross("transaction ", string(committed), string(aborted), string(commitFailed), string(commitNotHeard)),
+	[]string{"reader left at the end"},
 	cross("callback ", "OnAssigned", "OnRevoked", "OnLost", "OnGap", "failed", "panicked", "on a closer"),
 	cross("Close from ", sites...), cross("Unsubscribe from ", sites...), cross("Stop from ", sites...),
 	cross("Seek from ", sites...), cross("Pause from ", sites...), cross("Commit from ", sites...),
 	cross("cancel from ", sites...),
 	cross("call ", "Resume", "CommitOffsets", "Drain", "Mark", "Ack", "Status", "Committed", "Close in a hurry", "second reader"),
 	cross("mark ", "refused after revocation", "refused after Seek"),
-	cross("state ", "joining", "reconciling", "stable", "reader stalled", "static member", "pattern"),
+	cross("state ", "joining", "reconciling", "stable", "reader stalled", "static member", "inherited plan", "pattern"),
 	cross("gap ", "forward", "back"),
 	cross("fault ", "cut connection", "dropped reply", "lost reply", "late reply", "late request", "silence",
 		"error code", "fencing code", "moved leader", "moved coordinator", "retention", "deleted topic",
-		"added partition", "killed member"),
+		"added partition", "truncation", "killed member"),
 )
 
 var sites = []string{string(outside), string(between), string(inBody), string(inHandler), string(inCallback)}

@@ -105,6 +105,11 @@ func (t *tap) sent(broker string, req kmsg.Request) {
 		t.asking = true
 		t.m.note("JoinGroup for %v, owning %v", meta.Topics, owned)
 		t.keepOnly(owned)
+	case *kmsg.DescribeGroupsRequest:
+		if len(req.Groups) > 0 {
+			t.m.w.reach("state inherited plan")
+			t.m.note("DescribeGroups")
+		}
 	case *kmsg.LeaveGroupRequest:
 		t.m.note("LeaveGroup")
 		t.keepOnly(nil)

@@ -166,6 +166,8 @@ func (w *world) deleteTopic() {
 
 // ask makes a request of a broker, over a connection that has no faults.
 func (w *world) ask(node int32, req kmsg.Request) kmsg.Response {
+	w.adminMu.Lock()
+	defer w.adminMu.Unlock()
 	s := w.admin[node]
 	if s == nil {
 		up, down, p := newStream(), newStream(), w.ports[w.brokers[node]]

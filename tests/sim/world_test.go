@@ -34,9 +34,11 @@ type world struct {
 	fake    *kfake.Cluster
 	brokers []string
 	ports   map[string]*port
-	admin   map[int32]*socket
 	topics  topics
 	members []*member
+
+	adminMu sync.Mutex
+	admin   map[int32]*socket
 
 	// calm is set once faults and calls have stopped.
 	calm  atomic.Bool
@@ -52,7 +54,7 @@ type world struct {
 func newWorld(seed uint64, reached *tally) *world {
 	d := newDice(seed, 0)
 	return &world{
-		seed: seed, plan: newPlan(d), dice: d, reached: reached,
+		seed: seed, plan: newPlan(d, themeOf(seed)), dice: d, reached: reached,
 		ports: map[string]*port{}, admin: map[int32]*socket{}, sought: map[history.Partition]bool{},
 		topics: topics{byName: map[string]*topic{}, byID: map[[16]byte]*topic{}},
 	}
@@ -110,6 +112,7 @@ func (w *world) step() {
 			w.spawn(func() { m.act(newScope(outside, nil)) })
 		}},
 		option{when(w.plan.Weather != fair, 4), w.strike},
+		option{when(w.plan.Theme == truncations, 3), w.truncate},
 	)
 }
 
