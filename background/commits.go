@@ -130,8 +130,8 @@ func (l *Loop) sendCommit() bool {
 	return commit != nil
 }
 
-// recall abandons the commits of a partition that is no longer owned. A request
-// that waits for its connection must not go out afterwards.
+// recall abandons the commits of a partition that is deleted or no longer owned. A
+// request that waits for its connection must not go out afterwards.
 func (l *Loop) recall(p *partition, cause error) {
 	if f := l.coord.main; f != nil && f.commit && !f.dropped && p.commit.Pending() {
 		f.dropped = true

@@ -152,7 +152,7 @@ func (l *Loop) release(p *partition) {
 	case l.now.Before(l.commitDeadline(p)):
 		return
 	case l.vanishing(p):
-		l.commits.Abandon(p.commit, sarama.ErrUnknownTopicOrPartition)
+		l.recall(p, sarama.ErrUnknownTopicOrPartition)
 	default:
 		l.recall(p, p.commit.Delay(l.coord.err))
 	}

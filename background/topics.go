@@ -158,7 +158,7 @@ func (l *Loop) revokeDeleted() {
 		replaced := t.Exists() && metadata.Differ(t.ID, p.fetch.TopicID)
 		if !p.deleted && (replaced || t.Missing() && l.now.Sub(t.MissingSince) >= deletedAfter) {
 			p.deleted = true
-			l.commits.Abandon(p.commit, sarama.ErrUnknownTopicOrPartition)
+			l.recall(p, sarama.ErrUnknownTopicOrPartition)
 			l.warn("deleted "+p.Topic, "a topic has been deleted", &fault.Topic{Topic: p.Topic, Err: sarama.ErrUnknownTopicOrPartition})
 			l.revoke(p, l.rebalanceLimits(p.sub))
 		}

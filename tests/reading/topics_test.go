@@ -3,6 +3,7 @@ package reading
 import (
 	"slices"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/IBM/sarama"
@@ -55,6 +56,24 @@ func TestARecreatedTopicIsReadFromItsStartAndOldMarksDie(t *testing.T) {
 	}
 	t.Run("Subscribe", func(t *testing.T) { inGroup(t, test((*env).Subscribe)) })
 	t.Run("Assign", func(t *testing.T) { alone(t, test((*env).assignAll)) })
+}
+
+func TestACommitThatHasNotGoneOutIsRecalledWhenItsTopicIsReplaced(t *testing.T) {
+	inFakeGroup(t, func(t *testing.T, e *env) {
+		topic, c := e.filled(1, 10), e.member(kloop.WithAutoCommit(0), kloop.WithMetadataMaxAge(time.Second))
+		old := e.Poll(e.Subscribe(c, topic), 10)
+		held, result := e.link.HoldRequest(kmsg.OffsetCommit), make(chan error)
+		go func() { result <- c.Commit(e.Context(), old...) }()
+		held.Wait()
+
+		e.DeleteTopic(topic)
+		e.CreateTopic(topic, 1)
+		require.ErrorIs(t, <-result, sarama.ErrUnknownTopicOrPartition)
+		synctest.Wait()
+		held.Release()
+		require.NoError(t, c.Close())
+		require.Empty(t, e.Committed(e.GroupID, topic))
+	}, cluster.Version("4.0")) // a commit names its topic
 }
 
 func TestARecreatedTopicThatIsShorterIsAGapOnAnyBroker(t *testing.T) {
