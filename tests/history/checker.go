@@ -107,6 +107,8 @@ func (c *Checker) add(e *Event) {
 		c.call(e)
 	case Return:
 		c.finishCall(e)
+	case Cancelled:
+		c.member(e.Member).interrupt(e.Sub)
 	case Deliver:
 		c.deliver(e)
 	case Done, Undone, Kept:

@@ -30,6 +30,8 @@ const (
 	// Return follows the latest Call on G that is still open, with its Err. For a
 	// callback it is the last thing that the callback does.
 	Return Kind = "return"
+	// Cancelled comes before the context of a Sub's read is cancelled.
+	Cancelled Kind = "cancelled"
 	// Deliver hands a range to the application, with its Order, Key and Lease.
 	Deliver Kind = "deliver"
 	// Done lets go of a delivered range, just before that makes it done.

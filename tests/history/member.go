@@ -86,6 +86,15 @@ func (m *member) sub(name string) *subscription {
 	return m.subs[name]
 }
 
+// interrupt notes that a subscription's reader stops at once, and may leave holes.
+func (m *member) interrupt(sub string) {
+	for _, s := range m.seats {
+		if t := s.tenure; t != nil && t.sub == sub {
+			t.ragged = true
+		}
+	}
+}
+
 // impairedSince reports whether the member was impaired at any time from at on.
 func (m *member) impairedSince(at int64) bool {
 	return m.killed || m.own.since(at) || m.everyone.since(at)

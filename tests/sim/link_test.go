@@ -37,9 +37,11 @@ type link struct {
 	m    *member
 	dice *dice
 
-	mu          sync.Mutex
-	tap         tap
-	conns       []*connection
+	mu    sync.Mutex
+	tap   tap
+	conns []*connection
+	// committing are the connections that a commit was sent on since the last release.
+	committing  []*connection
 	traps       []trap
 	silentUntil time.Time
 	lastDue     time.Time // of any request
@@ -52,6 +54,9 @@ type connection struct {
 	up, down *stream
 	// pending are the requests that have no reply yet. Guarded by link.mu.
 	pending []exchange
+	// outdated is set if a partition was released after a commit was sent here.
+	// Guarded by link.mu.
+	outdated bool
 }
 
 type exchange struct {
@@ -107,7 +112,13 @@ func (c *connection) request(data []byte) bool {
 			l.m.w.impair(l.m.name, max(x.trap.delay, waits))
 		}
 	}
-	l.tap.sent(c.broker, x.req)
+	granted := len(l.tap.granted)
+	if l.tap.sent(c.broker, x.req); len(l.tap.granted) < granted {
+		l.outdateCommits()
+	}
+	if x.req.Key() == kmsg.OffsetCommit.Int16() && !slices.Contains(l.committing, c) {
+		l.committing = append(l.committing, c)
+	}
 	c.pending = append(c.pending, x)
 	f := frame{data: data, due: l.due(x.trap.delayIf(lateRequest)), request: true}
 	if f.due.After(l.lastDue) {
@@ -115,6 +126,19 @@ func (c *connection) request(data []byte) bool {
 	}
 	l.mu.Unlock()
 	return c.up.send(f)
+}
+
+// outdateCommits loses the late commits that a member has stopped waiting for.
+// Kafka refuses one that arrives after its partition has gone, where kfake stores
+// it over the next owner's. The caller holds mu.
+func (l *link) outdateCommits() {
+	for _, c := range l.committing {
+		c.outdated = slices.ContainsFunc(c.pending, func(x exchange) bool { return x.req.Key() == kmsg.OffsetCommit.Int16() })
+		if c.outdated && !slices.Contains(l.conns, c) {
+			c.up.abort()
+		}
+	}
+	l.committing = nil
 }
 
 func (c *connection) reply(data []byte) bool {
@@ -161,6 +185,9 @@ func (c *connection) hangUp() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.conns = slices.DeleteFunc(l.conns, func(other *connection) bool { return other == c })
+	if c.outdated {
+		c.up.abort()
+	}
 }
 
 func (c *connection) brokerClose() {

@@ -51,7 +51,9 @@ func (s *subscription) callback(ctx context.Context, e history.Event, tps []kloo
 	m.mu.Lock()
 	m.recordLocked(e)
 	for _, p := range e.Partitions {
-		s.owned[p] = true
+		if e.Op == history.OnAssigned {
+			m.owners[p] = s
+		}
 	}
 	m.mu.Unlock()
 	w.reach("callback " + string(e.Op))
@@ -95,7 +97,9 @@ func (s *subscription) finishCallback(call history.Event, err error, overdue boo
 	defer s.m.mu.Unlock()
 	s.m.recordLocked(end)
 	for _, p := range call.Partitions {
-		s.owned[p] = call.Op == history.OnAssigned && err == nil
+		if s.m.owners[p] == s && (call.Op != history.OnAssigned || err != nil) {
+			delete(s.m.owners, p)
+		}
 	}
 }
 

@@ -41,6 +41,9 @@ type member struct {
 	subs    []*subscription
 	leases  map[history.Partition]delivery // a record of the latest lease
 	leaseID int64
+	// owners follows the callbacks. The latest OnAssigned wins over a reader that has
+	// yet to come back for its OnLost.
+	owners map[history.Partition]*subscription
 	// finished are records that were done, to be marked again much later.
 	finished []delivery
 	paused   []kloop.TopicPartition
@@ -49,7 +52,7 @@ type member struct {
 
 func (w *world) join() {
 	d := w.dice.fork()
-	m := &member{w: w, name: fmt.Sprint("m", len(w.members)+1), dice: d, leases: map[history.Partition]delivery{}}
+	m := &member{w: w, name: fmt.Sprint("m", len(w.members)+1), dice: d, leases: map[history.Partition]delivery{}, owners: map[history.Partition]*subscription{}}
 	m.link = &link{m: m, dice: d.fork(), tap: tap{m: m, sessions: map[string][]history.Event{}}}
 	autoCommit := pick(d, 300*time.Millisecond, 2*time.Second, 5*time.Second)
 	if w.plan.NoAutoCommit {
@@ -130,7 +133,7 @@ func (w *world) awaitsRestart() bool {
 
 // subscribe takes a pattern, or topics separated by commas.
 func (m *member) subscribe(selection string) {
-	s := &subscription{m: m, dice: m.dice.fork(), selection: selection, manual: m.dice.chance(0.3), owned: map[history.Partition]bool{}}
+	s := &subscription{m: m, dice: m.dice.fork(), selection: selection, manual: m.dice.chance(0.3)}
 	opts := []kloop.SubscribeOption{kloop.WithListener(s.listener())}
 	if s.toEnd = m.w.plan.Theme == readsToEnd && !m.w.calm.Load() && m.dice.chance(0.6); s.toEnd {
 		opts = append(opts, kloop.WithReadToEnd())
@@ -181,17 +184,16 @@ func (m *member) readsAll() bool {
 	return m.subscribing.Load() > 0 || strings.Contains(all, "a") && strings.Contains(all, "b")
 }
 
-// owns counts the subscriptions that hold a partition. One that is ending, or
-// will, counts twice, since the group has yet to settle.
-func (m *member) owns(p history.Partition) (n int) {
+// owns is 1 if the member holds a partition. It is 2 if the subscription is ending,
+// or will, since the group has yet to settle.
+func (m *member) owns(p history.Partition) int {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	for _, s := range m.subs {
-		if s.owned[p] && !m.killed {
-			n += 1 + when(s.toEnd || s.ending.Load() || m.closing.Load(), 1)
-		}
+	s := m.owners[p]
+	if s == nil || m.killed {
+		return 0
 	}
-	return n
+	return 1 + when(s.toEnd || s.ending.Load() || m.closing.Load(), 1)
 }
 
 func (m *member) record(e history.Event) int64 {

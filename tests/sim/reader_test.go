@@ -21,8 +21,6 @@ type subscription struct {
 	// ending is set before Stop or Unsubscribe.
 	ending atomic.Bool
 	cancel atomic.Pointer[context.CancelFunc] // of the latest read
-	// owned follows the callbacks. Guarded by member.mu.
-	owned map[history.Partition]bool
 	// polled is the batch that the reader holds between reads.
 	polled []delivery
 }
@@ -85,7 +83,7 @@ func (s *subscription) leftBy(err error) {
 
 func (s *subscription) cancelRead() {
 	if cancel := s.cancel.Load(); cancel != nil {
-		s.m.note("cancels the read of %s", s.name)
+		s.m.record(history.Event{Kind: history.Cancelled, Sub: s.name})
 		(*cancel)()
 	}
 }
