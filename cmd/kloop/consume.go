@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"syscall"
 
@@ -26,6 +25,7 @@ type job struct {
 	partitions []int32 // all, if empty
 	group      string
 	start      start
+	placing    placing
 	count      int64 // no limit, if 0
 	toEnd      bool
 	quiet      bool
@@ -108,7 +108,7 @@ func (j *job) choose(ctx context.Context, consumer *kloop.Consumer) ([]kloop.Top
 	return chosen, nil
 }
 
-// listener reports rebalances, and applies -o when a partition is first assigned.
+// listener reports rebalances, and applies -o.
 func (j *job) listener(consumer *kloop.Consumer) kloop.Listener {
 	report := func(what string) func(context.Context, []kloop.TopicPartition) error {
 		return func(_ context.Context, tps []kloop.TopicPartition) error {
@@ -116,28 +116,13 @@ func (j *job) listener(consumer *kloop.Consumer) kloop.Listener {
 			return nil
 		}
 	}
-	placed := map[kloop.TopicPartition]kloop.Position{}
 	return kloop.Listener{
 		OnAssigned: func(ctx context.Context, tps []kloop.TopicPartition) error {
 			j.inform("assigned %v", tps)
-			fresh := slices.DeleteFunc(slices.Clone(tps), func(tp kloop.TopicPartition) bool {
-				_, ok := placed[tp]
-				return ok
-			})
-			if j.start.stored || len(fresh) == 0 {
+			if j.start.stored {
 				return nil
 			}
-			from, err := j.start.positions(ctx, consumer, fresh)
-			if err != nil {
-				return err
-			}
-			for tp, position := range from {
-				if err := consumer.Seek(ctx, tp, position); err != nil {
-					return err
-				}
-			}
-			maps.Copy(placed, from)
-			return nil
+			return j.placing.apply(ctx, consumer, j.start, tps)
 		},
 		OnRevoked: report("revoked"),
 		OnLost:    report("lost"),
@@ -164,6 +149,7 @@ func (j *job) copy(ctx context.Context, consumer *kloop.Consumer, sub *kloop.Sub
 			text = j.encode(text, &recs[i])
 			ends = append(ends, len(text))
 		}
+		j.placing.reached(recs)
 		n, err := j.std.out.Write(text)
 		if total += int64(len(recs)); err == nil && total != j.count {
 			continue

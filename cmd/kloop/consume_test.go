@@ -17,6 +17,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/kloop/kloop"
 	"github.com/kloop/kloop/tests/cluster"
 )
 
@@ -56,6 +57,33 @@ func TestAGroupGoesOnAfterTheLastRecordWritten(t *testing.T) {
 	require.Equal(t, "0@3\n0@4\n0@5\n", consume(t, c, "-G", group, "-e", topic))
 	require.Empty(t, consume(t, c, "-G", group, "-e", topic))
 	require.Equal(t, "0@0\n", consume(t, c, "-G", group, "-o", "beginning", "-c1", topic))
+}
+
+func TestAnOffsetHoldsAcrossARebalanceThatComesBeforeAnyRecord(t *testing.T) {
+	t.Parallel()
+	c := cluster.New(t)
+	topic, group := c.Topic(2), c.Name("group")
+	c.Fill(topic, 3)
+	var stdout, stderr cluster.Output
+	ended := make(chan int, 1)
+	go func() {
+		args := []string{"consume", "-b", c.Bootstrap(), "-G", group, "-o", "end", "-c2", "-f", "%o\\n", topic}
+		ended <- run(c.Context(), args, streams{out: &stdout, err: &stderr})
+	}()
+	said := func(what string, times int) {
+		c.Await(what, func() bool { return strings.Count(stderr.String(), what) >= times })
+	}
+	said("assigned", 1)
+	other, err := kloop.NewConsumer(c.Brokers(), kloop.WithGroup(group), kloop.WithAutoCommit(0))
+	require.NoError(t, err)
+	defer other.Close()
+	_, err = other.Subscribe(c.Context(), []string{topic})
+	require.NoError(t, err)
+	said("revoked", 1)
+	c.Fill(topic, 1)
+	require.NoError(t, other.Close())
+	require.Equal(t, exitOK, <-ended, stderr.String())
+	require.Equal(t, "3\n3\n", stdout.String())
 }
 
 func TestAFilesGroupIsNotCommittedTo(t *testing.T) {

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -15,7 +17,9 @@ import (
 // start is the meaning of -o.
 type start struct {
 	position kloop.Position
-	back     int64 // if positive, so many offsets before the end, in place of position
+	// fromEnd puts back, a number of offsets before the end, in place of position.
+	fromEnd  bool
+	back     int64
 	stored   bool
 	absolute bool
 }
@@ -30,7 +34,7 @@ func parseStart(typed string, inGroup bool) (start, error) {
 	case text == "" || text == "beginning":
 		return start{position: kloop.AtStart()}, nil
 	case text == "end" || text == "-0":
-		return start{position: kloop.AtEnd()}, nil
+		return start{fromEnd: true}, nil
 	}
 	if digits, ok := strings.CutPrefix(text, "s@"); ok {
 		if millis, err := strconv.ParseInt(digits, 10, 64); err == nil && millis >= 0 {
@@ -39,7 +43,7 @@ func parseStart(typed string, inGroup bool) (start, error) {
 	}
 	if n, err := strconv.ParseInt(text, 10, 64); err == nil {
 		if n < 0 {
-			return start{back: -max(n, -math.MaxInt64)}, nil
+			return start{fromEnd: true, back: -max(n, -math.MaxInt64)}, nil
 		}
 		return start{position: kloop.AtOffset(n), absolute: true}, nil
 	}
@@ -53,7 +57,7 @@ func parseStart(typed string, inGroup bool) (start, error) {
 // positions says where each partition starts.
 func (s start) positions(ctx context.Context, consumer *kloop.Consumer, tps []kloop.TopicPartition) (map[kloop.TopicPartition]kloop.Position, error) {
 	from := make(map[kloop.TopicPartition]kloop.Position, len(tps))
-	if s.back == 0 {
+	if !s.fromEnd {
 		for _, tp := range tps {
 			from[tp] = s.position
 		}
@@ -71,4 +75,37 @@ func (s start) positions(ctx context.Context, consumer *kloop.Consumer, tps []kl
 		from[tp] = kloop.AtOffset(max(ends[tp]-s.back, firsts[tp]))
 	}
 	return from, nil
+}
+
+// placing applies -o in a group. A Seek commits nothing, so it is made again each
+// time that a partition is assigned, until a record of it has been read.
+type placing struct {
+	seen map[kloop.TopicPartition]bool
+	due  map[kloop.TopicPartition]kloop.Position
+}
+
+func (p *placing) apply(ctx context.Context, consumer *kloop.Consumer, s start, tps []kloop.TopicPartition) error {
+	if p.seen == nil {
+		p.seen, p.due = map[kloop.TopicPartition]bool{}, map[kloop.TopicPartition]kloop.Position{}
+	}
+	from, err := s.positions(ctx, consumer, slices.DeleteFunc(slices.Clone(tps), func(tp kloop.TopicPartition) bool { return p.seen[tp] }))
+	if err != nil {
+		return err
+	}
+	maps.Copy(p.due, from)
+	for _, tp := range tps {
+		p.seen[tp] = true
+		if position, due := p.due[tp]; due {
+			if err := consumer.Seek(ctx, tp, position); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (p *placing) reached(recs []kloop.Record) {
+	for i := 0; i < len(recs) && len(p.due) > 0; i++ {
+		delete(p.due, kloop.TopicPartition{Topic: recs[i].Topic, Partition: recs[i].Partition})
+	}
 }
