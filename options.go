@@ -151,8 +151,9 @@ func WithReadCommitted() Option {
 // joins again when it returns. It also bounds a revocation. The default is 5 min.
 func WithMaxPollInterval(d time.Duration) Option {
 	return Option{func(c *config) error {
-		c.loop.Member.RebalanceTimeout = d
-		return setDuration("WithMaxPollInterval", &c.loop.MaxPollInterval, d)
+		err := setDuration("WithMaxPollInterval", &c.loop.MaxPollInterval, d)
+		c.loop.Member.RebalanceTimeout = c.loop.MaxPollInterval
+		return err
 	}}
 }
 

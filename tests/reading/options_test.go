@@ -272,3 +272,11 @@ func TestWithSaramaCarriesTheTimeouts(t *testing.T) {
 		require.ErrorContains(t, err, "timed out after 7s")
 	}, cluster.Nodes(1))
 }
+
+func TestAMaxPollIntervalBeyond32BitsOfMillisecondsIsCapped(t *testing.T) {
+	inFakeGroup(t, func(t *testing.T, e *env) {
+		e.Only(kloop.ProtocolConsumer)
+		e.Poll(e.Subscribe(e.member(kloop.WithMaxPollInterval(30*24*time.Hour)), e.filled(1, 1)), 1)
+		require.EqualValues(t, math.MaxInt32, cluster.Sent[*kmsg.ConsumerGroupHeartbeatRequest](e.link.Requests())[0].RebalanceTimeoutMillis)
+	})
+}
