@@ -147,6 +147,8 @@ func (l *Loop) grant(sub *subscription, tp kafka.TopicPartition, key membership.
 	p.lease = events.NewLease(tenure, sub.Feed, tp, sub.ManualMarks, p.quiet)
 	l.parts[tp], l.ordered = p, nil
 	sub.owned++
+	// A pattern's topic must be asked for by name, or its deletion would not show.
+	l.resubscribe = l.resubscribe || sub.Match != nil
 	sub.Feed.SetExhausted(false)
 	l.setStage(p, phaseGranted)
 	l.changing().Assigned++

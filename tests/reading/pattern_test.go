@@ -3,8 +3,10 @@ package reading
 import (
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kloop/kloop"
 	"github.com/kloop/kloop/tests/cluster"
@@ -112,5 +114,20 @@ func TestTheFlagsOfOnePatternDoNotReachAnother(t *testing.T) {
 		loose.expect(base+"-LOOSE", offsets{0: span(0, 2)})
 		strict.expect(base+"-strict", offsets{0: span(0, 2)})
 		require.Equal(t, 2, e.AwaitGroup(e.GroupID, func(g cluster.Group) bool { return g.Assigned() >= 2 }).Assigned())
+	})
+}
+
+func TestADeletedTopicOfAPatternIsRevokedWithNoCommit(t *testing.T) {
+	inFakeGroup(t, func(t *testing.T, e *env) {
+		topic, c := e.filled(1, 3), e.member(kloop.WithAutoCommit(time.Hour))
+		sub, err := c.SubscribePattern(e.Context(), topic)
+		require.NoError(t, err)
+		e.read(sub).expect(topic, offsets{0: span(0, 3)})
+		require.NoError(t, c.Pause(e.Context(), part(topic, 0))) // so that no fetch finds it gone
+		time.Sleep(time.Second)
+		e.DeleteTopic(topic)
+		e.AwaitStatus(c, "the topic to go", func(s kloop.Status) bool { return len(s.Partitions) == 0 })
+		require.NoError(t, c.Close())
+		require.Zero(t, e.sent(kmsg.OffsetCommit))
 	})
 }
