@@ -193,6 +193,14 @@ func (p *Partition) heal() {
 	p.retry.Reset()
 }
 
+// lapse forgets a failed fetch that may have passed, of a partition that wants no
+// records for now: no retry would show that it has.
+func (p *Partition) lapse() {
+	if p.stage == stageReady && !p.Decision {
+		p.heal()
+	}
+}
+
 // Position is the next offset to fetch, or -1.
 func (p *Partition) Position() int64 { return p.position }
 

@@ -58,6 +58,7 @@ func (f *Fetcher) survey(alarm *backoff.Alarm, b *broker) (sv survey) {
 			alarm.Add(p.retry.At())
 			soon.Add(p.retry.At())
 		case !p.open():
+			p.lapse()
 			if p.waiting() && p.Err == nil && p.stage != stageGap {
 				soon.Add(now.Add(briefWait))
 			}
@@ -67,6 +68,7 @@ func (f *Fetcher) survey(alarm *backoff.Alarm, b *broker) (sv survey) {
 				sv.heldSince = p.filledAt
 			}
 		case f.full(p) || f.spent(p.Share):
+			p.lapse()
 			f.starved = true
 			p.Share.Starved = p.Share.Starved || len(p.tickets) == 0
 			if sv.heldSince.Before(p.filledAt) {

@@ -200,3 +200,18 @@ func TestStatusWorksInsideHandlersAndCallbacks(t *testing.T) {
 		require.Equal(t, []kloop.Gate{kloop.GateAnnouncing, kloop.GateOpen, kloop.GateRevoking}, gates)
 	})
 }
+
+func TestAPassingFailureOfAPausedPartitionDoesNotKeepTheConsumerUnready(t *testing.T) {
+	kit.RunFake(t, func(t *testing.T, e *kit.Env) {
+		topic, link := filled(e, 1, 1), e.Link()
+		c := e.Consumer(kloop.WithDialer(link.Dial))
+		e.Poll(e.Subscribe(c, topic), 1)
+		link.Refuse()
+		awaitGate(e, c, part(topic, 0), kloop.GateError)
+		require.NoError(t, c.Pause(e.Context(), part(topic, 0)))
+		link.Heal()
+		time.Sleep(time.Minute)
+		s := status(e, c)
+		require.True(t, s.Ready, s.Reason)
+	})
+}
