@@ -50,12 +50,13 @@ func (n *Notifier) Debug(msg string, attrs ...slog.Attr) { n.log(slog.LevelDebug
 func (n *Notifier) Warn(msg string, attrs ...slog.Attr) { n.log(slog.LevelWarn, msg, attrs) }
 
 func (n *Notifier) log(level slog.Level, msg string, attrs []slog.Attr) {
-	if !n.handler.Enabled(context.Background(), level) {
-		return
-	}
 	record := slog.NewRecord(time.Now(), level, "kloop: "+msg, 0)
 	record.AddAttrs(attrs...)
-	n.logs.add(func() { _ = n.handler.Handle(context.Background(), record) }) // a failed logger has nobody to tell
+	n.logs.add(func() {
+		if n.handler.Enabled(context.Background(), level) {
+			_ = n.handler.Handle(context.Background(), record) // a failed logger has nobody to tell
+		}
+	})
 }
 
 // Err is the attribute for an error.
