@@ -91,6 +91,9 @@ func (q *Queue) Handle(now time.Time, c *Commit, reply wire.Reply) Outcome {
 	results := c.results(reply)
 	for _, it := range c.items {
 		e := it.entry
+		if reply.Err != nil {
+			q.noteStray(now, e.TopicPartition, it.point.Offset)
+		}
 		if e.settled >= it.ask {
 			continue // abandoned meanwhile
 		}
@@ -108,12 +111,6 @@ func (q *Queue) Handle(now time.Time, c *Commit, reply wire.Reply) Outcome {
 		}
 		if out.Err == nil {
 			out.Err = err
-		}
-		if reply.Err != nil {
-			if !now.Before(e.strayUntil) {
-				e.stray = it.point.Offset
-			}
-			e.strayUntil = now.Add(strayLife)
 		}
 		if out.retry(e, err, c.Stamp.MemberID != "") {
 			e.Err = err

@@ -3,6 +3,7 @@ package offsets
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -30,10 +31,6 @@ type Entry struct {
 	queued         bool
 	retry          backoff.Timer
 	waits          []wait
-	// stray is the offset of a request that got no answer. Until strayUntil, the
-	// broker may yet apply it on top of a newer one.
-	stray      int64
-	strayUntil time.Time
 }
 
 // NewEntry returns an entry with nothing done and nothing committed.
@@ -98,6 +95,25 @@ type Queue struct {
 	waiters []*waiter
 	// stale is set from a refusal of the member's identity until Confirm.
 	stale bool
+	// strays outlive entries, since a partition can come back at the same epoch.
+	strays map[kafka.TopicPartition]stray
+}
+
+// stray is the offset of a request that got no answer. For a time, the broker may
+// yet apply it on top of a newer one.
+type stray struct {
+	offset int64
+	until  time.Time
+}
+
+func (q *Queue) noteStray(now time.Time, tp kafka.TopicPartition, offset int64) {
+	if q.strays == nil {
+		q.strays = map[kafka.TopicPartition]stray{}
+	}
+	if old := q.strays[tp]; now.Before(old.until) {
+		offset = old.offset
+	}
+	q.strays[tp] = stray{offset, now.Add(strayLife)}
 }
 
 // Ask queues a commit of e.Done, unless the broker is known to have it.
@@ -109,7 +125,8 @@ func (q *Queue) Ask(e *Entry) {
 
 // Repair commits again what an unanswered request may have undone.
 func (q *Queue) Repair(now time.Time, e *Entry) {
-	if !e.Pending() && now.Before(e.strayUntil) && e.Done == e.Committed && e.Done.Offset != e.stray {
+	s := q.strays[e.TopicPartition]
+	if !e.Pending() && now.Before(s.until) && e.Done == e.Committed && e.Done.Offset >= 0 && e.Done.Offset != s.offset {
 		q.Force(e)
 	}
 }
@@ -161,6 +178,7 @@ func (q *Queue) Hurry() {
 // Tick fails the waiters whose time is up. cause is why the coordinator cannot
 // be reached, or nil.
 func (q *Queue) Tick(now time.Time, cause error) {
+	maps.DeleteFunc(q.strays, func(_ kafka.TopicPartition, s stray) bool { return !now.Before(s.until) })
 	q.entries = slices.DeleteFunc(q.entries, func(e *Entry) bool {
 		e.queued = e.Pending()
 		return !e.queued

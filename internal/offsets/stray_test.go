@@ -30,6 +30,10 @@ func TestACommitIsRepeatedWhileAnOlderOneMayStillArrive(t *testing.T) {
 	q.Repair(now, e)
 	require.False(t, e.Pending(), "the stray would change nothing")
 
+	e = NewEntry(e.TopicPartition, e.TopicID) // the partition has gone and come back
+	q.Repair(now, e)
+	require.False(t, e.Pending(), "nothing is known to be committed")
+
 	commit(24, accepted)
 	q.Repair(now.Add(strayLife), e)
 	require.False(t, e.Pending(), "the stray is too old to arrive")
