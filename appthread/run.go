@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/kafka"
 )
 
@@ -68,8 +69,11 @@ func (d *dispatcher) dispatch() error {
 			// Looked at first, so that attend sees every callback that they free.
 			quiet := d.sched.quiet()
 			var err error
-			if next, err = d.attend(); err != nil || !d.refill() && next == stepEnd && quiet {
+			if next, err = d.attend(); err != nil {
 				return err
+			}
+			if d.refill(); next == stepEnd && quiet && d.sched.quiet() {
+				return nil
 			}
 		}
 		wakeAt := d.sched.review(time.Now)
@@ -137,8 +141,8 @@ func (d *dispatcher) fill() bool {
 }
 
 // refill admits the holes that were put back during a pause, for leases that
-// have been resumed and then halted. It reports whether there were any.
-func (d *dispatcher) refill() (found bool) {
+// have been resumed and then halted.
+func (d *dispatcher) refill() {
 	for lease := range d.source.redo {
 		if lease.Gate() != events.Halted {
 			continue
@@ -149,9 +153,7 @@ func (d *dispatcher) refill() (found bool) {
 			holes = append(holes, t)
 		}
 		d.sched.admit(lease, holes)
-		found = found || len(holes) > 0
 	}
-	return found
 }
 
 // staff wakes idle workers, and starts more while lanes are waiting.
@@ -303,6 +305,5 @@ func moot(lease *events.Lease, err error) bool {
 	if lease.Tenure.Err() != nil && errors.Is(err, context.Canceled) {
 		return true
 	}
-	ended := lease.Err()
-	return ended != nil && errors.Is(err, ended)
+	return lease.Err() != nil && fault.Is(err, fault.ErrNotAssigned, fault.ErrSeeked)
 }

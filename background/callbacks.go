@@ -190,7 +190,11 @@ func (l *Loop) gapAnswered(p *partition, c *call, err error) {
 		l.fetcher.AcceptGap(p.fetch)
 	default:
 		l.log.Gap(c.Gap)
-		l.restart(p, c.Gap)
+		p.outsideTxn(func() {
+			if c.asked.Stands() {
+				l.restart(p, c.Gap)
+			}
+		})
 	}
 }
 

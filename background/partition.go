@@ -49,7 +49,9 @@ type partition struct {
 	seen int64
 	// quiet is set while the position is the application's choice, which commits nothing.
 	quiet bool
-	txns  int
+	// inTxn is set while a transaction is open, and afterTxn waits for its end.
+	inTxn    bool
+	afterTxn []func()
 	// stuckAt is how far the reader had come when it was last seen clogged.
 	stuckAt int64
 

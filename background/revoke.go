@@ -60,7 +60,7 @@ func (l *Loop) needsNoReader(p *partition) bool {
 	return idle && (l.cfg.AutoCommit > 0 || !p.commit.Dirty())
 }
 
-// txnDeadline ends the wait for a partition's open transactions.
+// txnDeadline ends the wait for a partition's open transaction.
 func (l *Loop) txnDeadline(p *partition) time.Time {
 	at := l.effective(p.limits).readersBy
 	if l.closing != nil {
@@ -87,7 +87,7 @@ func (l *Loop) movePartitions() {
 				p.call.cancel(context.DeadlineExceeded)
 			}
 		case phaseReleasing:
-			if p.txns == 0 || !l.now.Before(l.txnDeadline(p)) {
+			if !p.inTxn || !l.now.Before(l.txnDeadline(p)) {
 				l.lastCommit(p)
 			}
 		case phaseCommitting:

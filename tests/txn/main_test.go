@@ -42,6 +42,12 @@ func newPipe(e *kit.Env) *pipe {
 	return p
 }
 
+// narrow replaces the input by one with a single partition.
+func (p *pipe) narrow() {
+	p.in = p.Topic(1)
+	p.Fill(p.in, each)
+}
+
 // member returns a consumer that is fit for Transact.
 func (p *pipe) member(opts ...kloop.Option) *kloop.Consumer {
 	return p.Consumer(append([]kloop.Option{kloop.WithAutoCommit(0), kloop.WithReadCommitted()}, opts...)...)

@@ -35,8 +35,7 @@ type poisoned struct {
 
 func newPoisoned(e *kit.Env) (*pipe, *poisoned, *kloop.Subscription) {
 	p := newPipe(e)
-	p.in = p.Topic(1)
-	p.Fill(p.in, each)
+	p.narrow()
 	h := &poisoned{c: p.member(), to: p.producer("a")}
 	return p, h, p.Subscribe(h.c, p.in, kloop.WithReadToEnd())
 }
@@ -70,5 +69,21 @@ func TestOnFailureCanCommitARecordWhoseTransactionsFail(t *testing.T) {
 		require.NoError(t, sub.Run(p.Context(), h.handle, kloop.WithRetry(2, time.Millisecond, time.Second), kloop.WithOnFailure(h.copy)))
 		require.Len(t, h.tries, 2)
 		p.requireCopiedOnce()
+	})
+}
+
+func TestRunGoesOnWhenTheInputOfATransactionIsDeleted(t *testing.T) {
+	kit.RunFake(t, func(t *testing.T, e *kit.Env) {
+		p := newPipe(e)
+		c, to := p.member(), p.producer("a")
+		ctx, cancel := context.WithTimeout(p.Context(), time.Minute)
+		defer cancel()
+		require.ErrorIs(t, p.Subscribe(c, p.in).Run(ctx, func(ctx context.Context, rec kloop.Record) error {
+			return c.Transact(ctx, to, []kloop.Record{rec}, func(context.Context) error {
+				p.DeleteTopic(p.in)
+				time.Sleep(20 * time.Second)
+				return nil
+			})
+		}), context.DeadlineExceeded)
 	})
 }

@@ -232,8 +232,7 @@ func TestFailedCommitDoesNotUndoASeekBack(t *testing.T) {
 
 func TestFailedCommitOfAReplayIsRewound(t *testing.T) {
 	run(t, func(t *testing.T, p *pipe) {
-		p.in = p.Topic(1)
-		p.Fill(p.in, each)
+		p.narrow()
 		p.SetCommitted(p.GroupID, p.in, map[int32]int64{0: each})
 		c, to := p.member(), p.producer("a")
 		replay := func(ctx context.Context, tps []kloop.TopicPartition) error {
