@@ -110,6 +110,9 @@ func (c *Checker) finishCall(e *Event) {
 	for _, name := range k.Partitions {
 		c.finishFor(m.seat(name), name, k, e)
 	}
+	if k.Op.isCallback() && e.Err != "" {
+		m.interrupt(k.Sub)
+	}
 	switch k.Op {
 	case Stop:
 		if sub := m.sub(k.Sub); e.Err == "" && sub.stopped == 0 {

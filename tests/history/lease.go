@@ -160,7 +160,9 @@ func (c *Checker) letGo(e *Event) {
 	if e.Kind == Done && e.Era >= p.era {
 		p.finished.add(r)
 	}
-	if e.Kind != Done && s.tenure != nil {
+	if e.Kind == Undone {
+		c.member(e.Member).interrupt(e.Sub)
+	} else if e.Kind == Kept && s.tenure != nil {
 		s.tenure.ragged = true
 	}
 	l := s.leaseOf(e)

@@ -86,7 +86,8 @@ func (m *member) sub(name string) *subscription {
 	return m.subs[name]
 }
 
-// interrupt notes that a subscription's reader stops at once, and may leave holes.
+// interrupt notes that a subscription's reader stops at once, for an error or a
+// cancellation, and may leave holes in any of its partitions.
 func (m *member) interrupt(sub string) {
 	for _, s := range m.seats {
 		if t := s.tenure; t != nil && t.sub == sub {

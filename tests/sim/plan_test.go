@@ -88,6 +88,9 @@ func newPlan(d *dice, theme theme) plan {
 		// A Seek repeats records on purpose, and a transaction names its topic too.
 		p.NoAutoCommit, p.Seeks, p.Deletes = true, false, false
 	}
+	// When a static member returns, kfake can promise a partition to two members, one
+	// of which then waits for it before it calls its share read.
+	p.Static = p.Static && (theme != readsToEnd || p.Protocol != "consumer")
 	return p
 }
 

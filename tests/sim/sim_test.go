@@ -32,18 +32,20 @@ const (
 )
 
 // regressions are the seeds that have ever failed.
-var regressions = append([]uint64{}, plainRegressions...)
+var regressions = append([]uint64{18575}, plainRegressions...)
 
 // plainRegressions are those that failed with no theme, and so get none.
 var plainRegressions = []uint64{
 	20, 24, 27, 81, 98, 109, 112, 117, 142, 143, 149, 167, 197, 214, 224, 227, 310, 326, 417,
-	482, 569, 590, 609, 625, 954, 960, 1308, 1371, 1443, 1830, 2224, 2388, 2428, 2996, 3227, 3311, 3591, 3941, 4266, 4544, 5393, 7505, 7754, 8001,
-	8011, 8777, 8938, 9618, 12363, 15545, 25011,
+	482, 569, 590, 609, 625, 954, 960, 1308, 1371, 1443, 1830, 2224, 2388, 2428, 2996, 3227, 3311, 3591, 3941, 4266, 4544, 5393, 7505, 7542, 7754, 8001,
+	8011, 8777, 8938, 9618, 12058, 12363, 15545, 22441, 25011,
 }
 
 func TestMain(m *testing.M) {
-	// A seed makes much garbage and keeps little.
+	// A seed makes much garbage and keeps little. But a sync.Pool keeps its owner for
+	// two collections, so without a limit each would come later than the last.
 	debug.SetGCPercent(800)
+	debug.SetMemoryLimit(400 << 20)
 	// A crash on any goroutine then names its seed.
 	_ = os.Setenv("GODEBUG", "tracebacklabels=1,"+os.Getenv("GODEBUG"))
 	goleak.VerifyTestMain(m)

@@ -21,6 +21,9 @@ type tap struct {
 	evicted, unheard bool
 	leftAs           string // the member id of the last classic leave
 	granted          []history.Partition
+	// Under KIP-848: the last two epochs that the broker has given, and the last that
+	// has reached the member.
+	epoch, priorEpoch, heardEpoch int32
 	// sessions holds what each broker's fetch session names.
 	sessions map[string][]history.Event
 }
@@ -163,6 +166,7 @@ func (t *tap) answered(req kmsg.Request, resp kmsg.Response) {
 		t.committed(req.(*kmsg.OffsetCommitRequest), resp)
 	case *kmsg.ConsumerGroupHeartbeatResponse:
 		code = resp.ErrorCode
+		t.followEpoch(req.(*kmsg.ConsumerGroupHeartbeatRequest).MemberEpoch, resp)
 		switch epoch := req.(*kmsg.ConsumerGroupHeartbeatRequest).MemberEpoch; {
 		case epoch < 0:
 			t.left(code)
@@ -190,6 +194,17 @@ func (t *tap) answered(req kmsg.Request, resp kmsg.Response) {
 	t.evicted = t.evicted || code == kerr.UnknownMemberID.Code
 	if code != 0 {
 		t.m.note("%s is refused: %s", kmsg.NameForKey(req.Key()), codeName(code))
+	}
+}
+
+// followEpoch excuses a member that has missed two new epochs in a row. The
+// protocol forgives one.
+func (t *tap) followEpoch(sent int32, resp *kmsg.ConsumerGroupHeartbeatResponse) {
+	switch {
+	case resp.ErrorCode == 0 && resp.MemberEpoch != t.epoch:
+		t.priorEpoch, t.epoch = t.epoch, resp.MemberEpoch
+	case resp.ErrorCode == kerr.FencedMemberEpoch.Code && sent == t.heardEpoch && sent < t.priorEpoch:
+		t.m.w.impair(t.m.name, 0)
 	}
 }
 
@@ -243,6 +258,9 @@ func (t *tap) heard(resp kmsg.Response) {
 	var given []history.Partition
 	switch resp := resp.(type) {
 	case *kmsg.ConsumerGroupHeartbeatResponse:
+		if resp.ErrorCode == 0 {
+			t.heardEpoch = resp.MemberEpoch
+		}
 		if resp.ErrorCode != 0 || resp.Assignment == nil {
 			return
 		}
