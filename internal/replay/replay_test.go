@@ -18,7 +18,7 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // onceFailed are the seeds that have ever failed. They are always run.
-var onceFailed = []uint64{1443}
+var onceFailed = []uint64{678, 1443}
 
 func play(t *testing.T, seed uint64, reached map[string]int) []history.Event {
 	r := newRun(t, seed, reached)

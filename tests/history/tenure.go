@@ -66,8 +66,9 @@ func (c *Checker) beginTenure(m *member, name Partition, e *Event) {
 			s.moves = slices.DeleteFunc(s.moves, func(k *call) bool { return k.returned != 0 && k.returned < old.ending })
 		}
 	}
-	// After a loss the member starts from what the broker stored, not from what it sent.
-	if !m.wired || s.previous != nil && s.previous.forced {
+	// After a loss, or a last commit that failed, the member starts from what the
+	// broker stored, not from what it sent.
+	if old := s.previous; !m.wired || old != nil && (old.forced || s.sent != p.stored && m.impairedSince(old.ending)) {
 		s.sent = -1
 	}
 	t := &tenure{member: m, sub: e.Sub, began: e.At, rewound: len(s.moves) > 0}
