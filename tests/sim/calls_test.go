@@ -263,6 +263,11 @@ func (m *member) commit() {
 
 // tidy undoes what would keep the lag from reaching zero.
 func (m *member) tidy() {
+	// Its id is wanted for a member that reads; see awaitsRestart.
+	if m.instance != "" && m.w.plan.Protocol == "consumer" && m.subscribing.Load() == 0 && len(m.running()) == 0 {
+		m.close(newScope(outside, nil))
+		return
+	}
 	m.resume()
 	if m.w.plan.NoAutoCommit {
 		m.commit()
