@@ -30,9 +30,10 @@ type classicAudit struct {
 }
 
 // planAudit follows a join. One that repeats the generation leaves an audit due.
-func (c *Classic) planAudit(req *Request, resp *kmsg.JoinGroupResponse) {
+func (c *Classic) planAudit(req *Request, resp *kmsg.JoinGroupResponse, version int16) {
 	inherits := req.Joining && c.static() || c.audit.tries > 0 && resp.Generation == c.audit.generation
-	plans := resp.LeaderID == resp.MemberID && !resp.SkipAssignment
+	// A broker without SkipAssignment may ask for a plan, and then keep the old one.
+	plans := resp.LeaderID == resp.MemberID && !resp.SkipAssignment && version >= classicJoinSkip
 	c.audit = classicAudit{generation: resp.Generation}
 	// With no leader, the broker makes the plan and watches the topics.
 	if inherits && !plans && resp.LeaderID != "" {

@@ -85,6 +85,18 @@ func TestClassicRestartedMemberStaysPutUnlessItSeesAnUnreadPartition(t *testing.
 	}
 }
 
+func TestClassicStaticLeaderChecksItsOwnPlanOnlyIfTheBrokerMayHaveIgnoredIt(t *testing.T) {
+	for version, due := range map[int16]bool{8: true, 9: false} {
+		s := classicStart(t, classicStatic)
+		join := s.join()
+		s.Handle(s.now, join, wire.Reply{Resp: classicElect(join, 4), Version: version})
+		s.metadata(map[string]int32{"a": 3})
+		s.work()
+		s.grant(s.sync(), "a", 0)
+		require.Equal(t, due, s.Next(s.now, wire.LaneCoordinator) != nil)
+	}
+}
+
 func TestClassicAuditIsRetriedAFewTimesBetweenHeartbeats(t *testing.T) {
 	s := classicHeir(t, true)
 	for range 8 {

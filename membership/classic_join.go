@@ -161,7 +161,7 @@ func (c *Classic) joined(now time.Time, req *Request, resp *kmsg.JoinGroupRespon
 		c.pulse.due = now.Add(c.cfg.HeartbeatInterval)
 	}
 	c.phase = classicSyncing
-	c.planAudit(req, resp)
+	c.planAudit(req, resp, version)
 	c.takeRole(now, resp, req.Joining && c.static() && version < classicJoinSkip)
 }
 

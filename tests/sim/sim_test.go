@@ -32,7 +32,7 @@ const (
 )
 
 // regressions are the seeds that have ever failed.
-var regressions = append([]uint64{18575}, plainRegressions...)
+var regressions = append([]uint64{18575, 80747}, plainRegressions...)
 
 // plainRegressions are those that failed with no theme, and so get none.
 var plainRegressions = []uint64{
