@@ -59,25 +59,6 @@ type flow struct {
 	postponed atomic.Pointer[postponed]
 }
 
-// postponed is a failed attempt during which the partition was rewound, as by an
-// aborted transaction. It counts when the record comes again on the next lease;
-// otherwise its tries would start over for ever.
-type postponed struct {
-	lease  *events.Lease
-	offset int64
-	tries  int // before it
-	err    error
-}
-
-// resume takes the postponed attempt at a record, or returns nil.
-func (f *flow) resume(r *Record) *postponed {
-	p := f.postponed.Load()
-	if p == nil || p.offset != r.Offset || p.lease == r.lease || p.lease.Tenure != r.lease.Tenure || !f.postponed.CompareAndSwap(p, nil) {
-		return nil
-	}
-	return p
-}
-
 // mayStart reports whether a lane's first record may be taken now.
 //
 // A halted lease starts nothing new, but fills the holes behind records that

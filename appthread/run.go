@@ -10,14 +10,11 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kloop/kloop/events"
-	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/kafka"
 )
 
 // admitAtOnce is how many records are decoded between takings of the lock.
 const admitAtOnce = 128
-
-var errGoexit = errors.New("kloop: a handler ended its goroutine")
 
 // RunConfig is what Run's options set.
 type RunConfig struct {
@@ -239,71 +236,4 @@ func (d *dispatcher) stop(err error) error {
 		panic(p.value)
 	}
 	return err
-}
-
-// perform handles a claimed run of records, on a worker or inline.
-func (d *dispatcher) perform(t *turn) {
-	t.outcome = outcomeFailed // if the handler unwinds
-	t.err = errGoexit
-	defer d.sched.finish(t)
-	for i := range t.tasks {
-		task := &t.tasks[i]
-		gate := task.lease.Gate()
-		if gate&events.Ended == 0 {
-			// The scheduler has cleared the first record.
-			if i > 0 && (gate != 0 || d.sched.halted.Load() || d.inline != nil && d.feed.Attention()) || events.IsClosed(d.done) {
-				break
-			}
-			if outcome, err := d.handle(t, &task.Record); outcome != outcomeDone {
-				t.outcome, t.err = outcome, err
-				return
-			}
-		}
-		task.buf.Release()
-		t.finished, t.tries = i+1, 0
-	}
-	t.outcome = outcomeDone
-}
-
-func (d *dispatcher) handle(t *turn, r *Record) (outcome, error) {
-	var err error
-	if p := t.flow.resume(r); p != nil {
-		t.tries, err = p.tries, p.err
-	} else {
-		err = d.run.Handle(t.ctx, r)
-	}
-	retries := t.tries+1 < d.run.Attempts
-	switch {
-	case err == nil && d.cfg.ManualMarks:
-		return outcomeDone, nil
-	case err == nil:
-	case moot(r.lease, err):
-		return outcomeDone, nil
-	case events.IsClosed(d.done): // neither retried nor dead-lettered: the record is not at fault
-		return outcomeFailed, err
-	case !retries && d.run.OnFailure == nil:
-		return outcomeFailed, err
-	case r.lease.Err() != nil: // whoever reads it next decides
-		t.flow.postponed.Store(&postponed{r.lease, r.Offset, t.tries, err})
-		return outcomeDone, nil
-	case retries:
-		return outcomeRetry, err
-	default:
-		if err := d.run.OnFailure(t.ctx, r, err); err != nil {
-			if moot(r.lease, err) {
-				return outcomeDone, nil
-			}
-			return outcomeFailed, err
-		}
-	}
-	r.lease.Ack(r.begin(), r.end()) // refused if the lease has ended; the next owner repeats it
-	return outcomeDone, nil
-}
-
-// moot reports whether a handler failed only because its lease has ended.
-func moot(lease *events.Lease, err error) bool {
-	if lease.Tenure.Err() != nil && errors.Is(err, context.Canceled) {
-		return true
-	}
-	return lease.Err() != nil && fault.Is(err, fault.ErrNotAssigned, fault.ErrSeeked)
 }
