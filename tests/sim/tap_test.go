@@ -17,7 +17,7 @@ type tap struct {
 	// joined is set from an accepted join to a leave, and asking from any join.
 	joined, asking bool
 	// evicted says that the broker no longer knows the member, so no leave is due.
-	// unheard says that the answer to a leave has not arrived, so another may follow.
+	// unheard says that no acceptance of a leave has arrived, so another may follow.
 	evicted, unheard bool
 	leftAs           string // the member id of the last classic leave
 	granted          []history.Partition
@@ -252,14 +252,14 @@ func (t *tap) committed(req *kmsg.OffsetCommitRequest, resp *kmsg.OffsetCommitRe
 
 // heard records the grants of a reply that has reached the member.
 func (t *tap) heard(resp kmsg.Response) {
-	if key := kmsg.Key(resp.Key()); key == kmsg.LeaveGroup || key == kmsg.ConsumerGroupHeartbeat {
-		t.unheard = false
-	}
 	var given []history.Partition
 	switch resp := resp.(type) {
+	case *kmsg.LeaveGroupResponse:
+		t.unheard = t.unheard && resp.ErrorCode != 0
+		return
 	case *kmsg.ConsumerGroupHeartbeatResponse:
 		if resp.ErrorCode == 0 {
-			t.heardEpoch = resp.MemberEpoch
+			t.heardEpoch, t.unheard = resp.MemberEpoch, false
 		}
 		if resp.ErrorCode != 0 || resp.Assignment == nil {
 			return
