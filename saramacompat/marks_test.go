@@ -191,12 +191,7 @@ func TestATruncationSkipsNoMessageThatWasNotMarked(t *testing.T) {
 				}}
 				r := e.start(h, topic)
 				e.awaitRead(h, 0, int(busyAt)+1)
-				e.Kfake().ControlKey(kmsg.OffsetForLeaderEpoch.Int16(), func(req kmsg.Request) (kmsg.Response, error, bool) {
-					return &kmsg.OffsetForLeaderEpochResponse{Version: req.GetVersion(), Topics: []kmsg.OffsetForLeaderEpochResponseTopic{{
-						Topic: topic, Partitions: []kmsg.OffsetForLeaderEpochResponseTopicPartition{{EndOffset: 6}},
-					}}}, nil, true
-				})
-				require.NoError(t, e.Kfake().MoveTopicPartition(topic, 0, (e.Kfake().LeaderFor(topic, 0)+1)%3))
+				e.FeignTruncation(topic, 6)
 				e.awaitCommitted(topic, offsets{0: 10})
 				require.NoError(t, r.stop())
 				require.Equal(t, append(span(0, busyAt+1), span(busyAt, 10)...), h.offsets(0))

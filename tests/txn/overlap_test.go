@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kloop/kloop"
 	"github.com/kloop/kloop/tests/kit"
@@ -49,12 +48,7 @@ func TestATruncationWaitsForTheOpenTransaction(t *testing.T) {
 		})))
 		recs := p.take(records, each)[:2]
 		require.NoError(t, c.Transact(p.Context(), to, recs, to.copies(recs, func() error {
-			e.Kfake().ControlKey(kmsg.OffsetForLeaderEpoch.Int16(), func(req kmsg.Request) (kmsg.Response, error, bool) {
-				return &kmsg.OffsetForLeaderEpochResponse{Version: req.GetVersion(), Topics: []kmsg.OffsetForLeaderEpochResponseTopic{{
-					Topic: p.in, Partitions: []kmsg.OffsetForLeaderEpochResponseTopicPartition{{EndOffset: each - 1}},
-				}}}, nil, true
-			})
-			require.NoError(t, e.Kfake().MoveTopicPartition(p.in, 0, (e.Kfake().LeaderFor(p.in, 0)+1)%3))
+			e.FeignTruncation(p.in, each-1)
 			<-gap
 			time.Sleep(time.Second)
 			return nil
