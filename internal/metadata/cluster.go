@@ -3,6 +3,7 @@
 package metadata
 
 import (
+	"cmp"
 	"maps"
 	"net"
 	"slices"
@@ -41,7 +42,8 @@ func (t *Topic) Missing() bool { return t != nil && !t.MissingSince.IsZero() }
 // Cluster is the view of one consumer.
 type Cluster struct {
 	seeds  []string
-	nodes  map[int32]string
+	nodes  map[int32]string // addresses from metadata
+	hinted map[int32]string // addresses from fetch replies, of nodes that metadata lacks
 	topics map[string]*Topic
 	names  map[kafka.TopicID]string
 	refresher
@@ -49,7 +51,7 @@ type Cluster struct {
 
 // New returns a view that knows only the seed brokers, of which there is at least one.
 func New(seeds []string) *Cluster {
-	c := &Cluster{seeds: seeds, nodes: map[int32]string{}}
+	c := &Cluster{seeds: seeds, nodes: map[int32]string{}, hinted: map[int32]string{}}
 	c.via = seeds[0]
 	return c
 }
@@ -66,12 +68,15 @@ func (c *Cluster) Names() []string {
 }
 
 // Addr returns a node's address, or "".
-func (c *Cluster) Addr(node int32) string { return c.nodes[node] }
+func (c *Cluster) Addr(node int32) string { return cmp.Or(c.nodes[node], c.hinted[node]) }
+
+// Hinted reports whether a node's address is known only from a fetch reply.
+func (c *Cluster) Hinted(node int32) bool { return c.hinted[node] != "" }
 
 // Leader returns the leader of a partition of the topic with that id.
 func (c *Cluster) Leader(tp kafka.TopicPartition, id kafka.TopicID) Leader {
 	if l := c.leader(tp, id); l != nil {
-		if c.nodes[l.Node] == "" {
+		if c.Addr(l.Node) == "" {
 			return Leader{-1, l.Epoch}
 		}
 		return *l
@@ -93,17 +98,20 @@ func Differ(a, b kafka.TopicID) bool { return a != b && a != kafka.TopicID{} && 
 // Hint takes a leader from a fetch reply (KIP-951), and reports whether it is news.
 func (c *Cluster) Hint(tp kafka.TopicPartition, id kafka.TopicID, hint Leader) bool {
 	l := c.leader(tp, id)
-	if l == nil || hint.Epoch <= l.Epoch || c.nodes[hint.Node] == "" {
+	if l == nil || hint.Epoch <= l.Epoch || c.Addr(hint.Node) == "" {
 		return false
 	}
 	*l = hint
 	return true
 }
 
-// AddNode takes a node's address from a fetch reply.
+// AddNode takes a node's address from a fetch reply, if metadata lacks the node.
+// A proxy may rewrite the addresses in metadata and not those in fetch replies,
+// so the address stands only until the refresh that this asks for.
 func (c *Cluster) AddNode(node int32, host string, port int32) {
-	if addr := Address(host, port); addr != "" && node >= 0 {
-		c.nodes[node] = addr
+	if addr := Address(host, port); addr != "" && node >= 0 && c.nodes[node] == "" {
+		c.hinted[node] = addr
+		c.Refresh()
 	}
 }
 
@@ -117,10 +125,13 @@ func Address(host string, port int32) string {
 
 // absorb replaces the view, and returns the addresses that are no longer in it.
 func (c *Cluster) absorb(now time.Time, req *Request, resp *kmsg.MetadataResponse) (gone []string) {
-	before := c.candidates()
+	before := append(c.candidates(), slices.Sorted(maps.Values(c.hinted))...)
 	clear(c.nodes)
+	clear(c.hinted)
 	for _, b := range resp.Brokers {
-		c.AddNode(b.NodeID, b.Host, b.Port)
+		if addr := Address(b.Host, b.Port); addr != "" && b.NodeID >= 0 {
+			c.nodes[b.NodeID] = addr
+		}
 	}
 	after := c.candidates()
 	gone = slices.DeleteFunc(before, func(addr string) bool { return slices.Contains(after, addr) })

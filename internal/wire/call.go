@@ -26,6 +26,8 @@ const (
 type Endpoint struct {
 	Addr string
 	Lane Lane
+	// Index tells apart several connections of one kind to one address.
+	Index int
 }
 
 // Call is a request and its limits. The sender must not touch Req until the
@@ -37,6 +39,9 @@ type Call struct {
 	// Wait is how long the broker may hold the request on purpose. It is added
 	// to the request timeout.
 	Wait time.Duration
+	// Hinted says that the address comes from a fetch reply and not from
+	// metadata. It may be wrong, so no failure of the call is Permanent.
+	Hinted bool
 }
 
 // Reply is the outcome of a Call: Err, or else Resp or Body.

@@ -109,7 +109,11 @@ func (l *link) serve(jobs []job) {
 
 func (l *link) fail(jobs []job, err error) {
 	for _, j := range jobs {
-		j.done(Reply{Err: &fault.Broker{Addr: l.to.Addr, Err: err}})
+		cause := err
+		if j.call.Hinted && Permanent(err) {
+			cause = errors.New("at the address that a fetch reply gave: " + err.Error())
+		}
+		j.done(Reply{Err: &fault.Broker{Addr: l.to.Addr, Err: cause}})
 	}
 }
 

@@ -45,7 +45,7 @@ func TestAWaitingFetchHoldsUpNoOtherLane(t *testing.T) {
 			}
 		})).client(t, Config{})
 		start := time.Now()
-		c.Send(Endpoint{c.to.Addr, LaneFetch}, fetch(time.Hour), func(Reply) {})
+		c.Send(Endpoint{Addr: c.to.Addr, Lane: LaneFetch}, fetch(time.Hour), func(Reply) {})
 		require.NoError(t, c.do(metadata()).Err)
 		require.Zero(t, time.Since(start))
 	})
