@@ -1,7 +1,7 @@
 // Metrics reads a topic, and serves Prometheus metrics at /metrics and a readiness
 // probe at /readyz. It listens on loopback unless -listen says otherwise.
 //
-//	KAFKA_BROKERS=localhost:9092 go run ./examples/metrics -topic orders
+//	KAFKA_BROKERS=localhost:9092 go run -C examples/metrics . -topic orders
 package main
 
 import (

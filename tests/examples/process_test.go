@@ -43,8 +43,9 @@ func build(t *testing.T, name string) string {
 	defer buildMu.Unlock()
 	if binaries[name] == "" {
 		path := filepath.Join(binDir, name)
-		args := append([]string{"build", "-buildvcs=false", "-o", path}, buildFlags...)
-		out, err := exec.CommandContext(t.Context(), "go", append(args, "../../examples/"+name)...).CombinedOutput()
+		// It is built in its own directory, since it may be a module of its own.
+		args := append([]string{"build", "-C", "../../examples/" + name, "-buildvcs=false", "-o", path}, buildFlags...)
+		out, err := exec.CommandContext(t.Context(), "go", args...).CombinedOutput()
 		require.NoError(t, err, "%s", out)
 		binaries[name] = path
 	}
