@@ -48,3 +48,19 @@ func (a *Alarm) Add(t time.Time) {
 		a.At = t
 	}
 }
+
+// Earlier returns the earlier of two times. A zero time stands for never.
+func Earlier(a, b time.Time) time.Time {
+	if a.IsZero() || !b.IsZero() && b.Before(a) {
+		return b
+	}
+	return a
+}
+
+// Later returns the later of two times.
+func Later(a, b time.Time) time.Time {
+	if b.After(a) {
+		return b
+	}
+	return a
+}
