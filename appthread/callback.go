@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/feed"
 	"github.com/kloop/kloop/internal/kafka"
 )
 
@@ -22,7 +23,7 @@ type Listener struct {
 
 // nextCallback returns the oldest queued callback that may run, or nil. One may
 // pass another only if they share no partition. A nil free allows all.
-func (s *Subscription) nextCallback(free func([]kafka.TopicPartition) bool) *events.Callback {
+func (s *Subscription) nextCallback(free func([]kafka.TopicPartition) bool) *feed.Callback {
 	var waiting map[kafka.TopicPartition]bool
 	for _, cb := range s.feed.Callbacks() {
 		behind := slices.ContainsFunc(cb.Partitions, func(tp kafka.TopicPartition) bool { return waiting[tp] })
@@ -41,7 +42,7 @@ func (s *Subscription) nextCallback(free func([]kafka.TopicPartition) bool) *eve
 
 // claim makes id the caller of cb, unless the loop has withdrawn it. The caller
 // holds client.mu, and has seen that no callback is running.
-func (s *Subscription) claim(id goroutineID, cb *events.Callback) bool {
+func (s *Subscription) claim(id goroutineID, cb *feed.Callback) bool {
 	if !s.feed.Claim(cb) {
 		return false
 	}
@@ -51,7 +52,7 @@ func (s *Subscription) claim(id goroutineID, cb *events.Callback) bool {
 
 // call runs a claimed callback. However it ends, the loop hears of it. An
 // orphan's error is kept for Close or Unsubscribe.
-func (s *Subscription) call(ctx context.Context, cb *events.Callback, orphan bool) (err error) {
+func (s *Subscription) call(ctx context.Context, cb *feed.Callback, orphan bool) (err error) {
 	c := s.client
 	err = errUnwound
 	end := &ending{port: c.port, done: events.CallbackDone{Callback: cb}, open: 1}
@@ -63,7 +64,7 @@ func (s *Subscription) call(ctx context.Context, cb *events.Callback, orphan boo
 		c.mu.Unlock()
 		end.leave(err)
 		c.port.Changed.Fire()
-		s.feed.Poke()
+		s.feed.WakeReader()
 	}()
 	ctx = callbackContext{cb.Ctx, context.WithoutCancel(ctx)}
 	if !cb.Deadline.IsZero() {
@@ -74,10 +75,10 @@ func (s *Subscription) call(ctx context.Context, cb *events.Callback, orphan boo
 }
 
 // invoke keeps each partition's callbacks alternating.
-func (s *Subscription) invoke(ctx context.Context, cb *events.Callback) error {
+func (s *Subscription) invoke(ctx context.Context, cb *feed.Callback) error {
 	listener := s.cfg.Listener
 	switch cb.Kind {
-	case events.OnAssigned:
+	case feed.OnAssigned:
 		s.retract(cb.Partitions)
 		if err := listener.OnAssigned.call(ctx, cb.Partitions); err != nil {
 			return err
@@ -85,11 +86,11 @@ func (s *Subscription) invoke(ctx context.Context, cb *events.Callback) error {
 		for _, tp := range cb.Partitions {
 			s.announced[tp] = true
 		}
-	case events.OnRevoked:
+	case feed.OnRevoked:
 		return listener.OnRevoked.call(ctx, s.retract(cb.Partitions))
-	case events.OnLost:
+	case feed.OnLost:
 		return listener.OnLost.call(ctx, s.retract(cb.Partitions))
-	case events.OnGap:
+	case feed.OnGap:
 		if listener.OnGap != nil {
 			return listener.OnGap(ctx, cb.Gap)
 		}

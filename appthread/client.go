@@ -17,6 +17,7 @@ import (
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/kafka"
+	"github.com/kloop/kloop/internal/lease"
 )
 
 // Config is what the readers of a consumer share.
@@ -30,6 +31,7 @@ type Config struct {
 
 // Client is the application's handle on one loop.
 type Client struct {
+	id      uint64
 	port    *events.Port
 	cfg     Config
 	closing atomic.Bool
@@ -42,9 +44,12 @@ type Client struct {
 	closed verdict
 }
 
+// lastID numbers clients and subscriptions, so that a record can name its own.
+var lastID atomic.Uint64
+
 // NewClient returns a client of the loop behind port.
 func NewClient(port *events.Port, cfg Config) *Client {
-	return &Client{port: port, cfg: cfg, frames: map[goroutineID][]*frame{}}
+	return &Client{id: lastID.Add(1), port: port, cfg: cfg, frames: map[goroutineID][]*frame{}}
 }
 
 // admit fails a call that should not start.
@@ -112,8 +117,8 @@ func (c *Client) Pause(ctx context.Context, tps []kafka.TopicPartition, paused b
 }
 
 // Leases returns the leases of tps, or of all owned partitions in order.
-func (c *Client) Leases(ctx context.Context, tps []kafka.TopicPartition) ([]*events.Lease, error) {
-	return tellUnless(ctx, c, func(r events.Reply[[]*events.Lease]) events.Event {
+func (c *Client) Leases(ctx context.Context, tps []kafka.TopicPartition) ([]*lease.Lease, error) {
+	return tellUnless(ctx, c, func(r events.Reply[[]*lease.Lease]) events.Event {
 		return events.Leases{Reply: r, Partitions: tps}
 	})
 }
@@ -128,7 +133,7 @@ func (c *Client) GroupMetadata(ctx context.Context) (*sarama.ConsumerGroupMetada
 	return c.groupMetadata(ctx, nil)
 }
 
-func (c *Client) groupMetadata(ctx context.Context, leases []*events.Lease) (*sarama.ConsumerGroupMetadata, error) {
+func (c *Client) groupMetadata(ctx context.Context, leases []*lease.Lease) (*sarama.ConsumerGroupMetadata, error) {
 	return tellUnless(ctx, c, func(r events.Reply[*sarama.ConsumerGroupMetadata]) events.Event {
 		return events.GroupMetadata{Reply: r, Leases: leases}
 	})

@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/await"
+	"github.com/kloop/kloop/internal/feed"
 	"github.com/kloop/kloop/internal/kafka"
 )
 
@@ -57,7 +59,7 @@ func (c *Client) Close(ctx context.Context, leave kafka.LeaveMode) error {
 }
 
 func (s *Subscription) startUnsubscribe() (readersBy time.Time, err error) {
-	return tell(s.client, func(r events.Reply[time.Time]) events.Event { return events.Unsubscribe{Reply: r, Feed: s.feed} })
+	return tell(s.client, func(r events.Reply[time.Time]) events.Event { return events.Unsubscribe{Reply: r, Feed: &s.feed.Feed} })
 }
 
 // Unsubscribe is Close for one subscription, except that it stops waiting when
@@ -110,12 +112,12 @@ type waiter struct {
 	id     goroutineID
 	frame  frame
 	subs   []*Subscription
-	result *events.Outcome
+	result *await.Outcome
 	// graceEnd is when it stops waiting for another goroutine to poll again.
 	graceEnd time.Time
 }
 
-func (c *Client) newWaiter(ctx context.Context, result *events.Outcome, readersBy time.Time) *waiter {
+func (c *Client) newWaiter(ctx context.Context, result *await.Outcome, readersBy time.Time) *waiter {
 	now := time.Now()
 	grace := min(c.cfg.PollGrace, readersBy.Sub(now)/4*3)
 	return &waiter{client: c, ctx: ctx, id: currentGoroutine(), result: result, graceEnd: now.Add(grace)}
@@ -149,7 +151,7 @@ func (w *waiter) wait(cancel <-chan struct{}) bool {
 		done := w.result.Done()
 		if w.result.IsSet() {
 			done = nil
-		} else if events.IsClosed(cancel) {
+		} else if await.IsClosed(cancel) {
 			return false
 		}
 		served, pending := w.serve()
@@ -186,7 +188,7 @@ func (w *waiter) serve() (served, pending bool) {
 	return true, false
 }
 
-func (w *waiter) claim() (_ *Subscription, _ *events.Callback, pending bool) {
+func (w *waiter) claim() (_ *Subscription, _ *feed.Callback, pending bool) {
 	c := w.client
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/feed"
 )
 
 type endingKey struct{}
@@ -39,7 +40,7 @@ func DelayRelease(ctx context.Context) (release func()) {
 func (e *ending) extend() bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if e.open == 0 || e.done.Callback.Kind != events.OnRevoked {
+	if e.open == 0 || e.done.Callback.Kind != feed.OnRevoked {
 		return false
 	}
 	e.open++

@@ -4,8 +4,9 @@ import (
 	"context"
 	"errors"
 
-	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/await"
 	"github.com/kloop/kloop/internal/fault"
+	"github.com/kloop/kloop/internal/lease"
 )
 
 var errGoexit = errors.New("kloop: a handler ended its goroutine")
@@ -18,9 +19,9 @@ func (d *dispatcher) perform(t *turn) {
 	for i := range t.tasks {
 		task := &t.tasks[i]
 		gate := task.lease.Gate()
-		if gate&events.Ended == 0 {
+		if gate&lease.Ended == 0 {
 			// The scheduler has cleared the first record.
-			if i > 0 && (gate != 0 || d.sched.halted.Load() || d.inline != nil && d.feed.Attention()) || events.IsClosed(d.done) {
+			if i > 0 && (gate != 0 || d.sched.halted.Load() || d.inline != nil && d.feed.HasControlEvent()) || await.IsClosed(d.done) {
 				break
 			}
 			if outcome, err := d.handle(t, &task.Record); outcome != outcomeDone {
@@ -48,7 +49,7 @@ func (d *dispatcher) handle(t *turn, r *Record) (outcome, error) {
 	case err == nil:
 	case moot(r.lease, err):
 		return outcomeDone, nil
-	case events.IsClosed(d.done): // neither retried nor dead-lettered: the record is not at fault
+	case await.IsClosed(d.done): // neither retried nor dead-lettered: the record is not at fault
 		return outcomeFailed, err
 	case !retries && d.run.OnFailure == nil:
 		return outcomeFailed, err
@@ -70,18 +71,18 @@ func (d *dispatcher) handle(t *turn, r *Record) (outcome, error) {
 }
 
 // moot reports whether a handler failed only because its lease has ended.
-func moot(lease *events.Lease, err error) bool {
-	if lease.Tenure.Err() != nil && errors.Is(err, context.Canceled) {
+func moot(ls *lease.Progress, err error) bool {
+	if ls.AssignmentCtx.Err() != nil && errors.Is(err, context.Canceled) {
 		return true
 	}
-	return lease.Err() != nil && fault.Is(err, fault.ErrNotAssigned, fault.ErrSeeked)
+	return ls.Err() != nil && fault.Is(err, fault.ErrNotAssigned, fault.ErrSeeked)
 }
 
 // postponed is a failed attempt during which the partition was rewound, as by an
 // aborted transaction. It counts when the record comes again on the next lease;
 // otherwise its tries would start over for ever.
 type postponed struct {
-	lease  *events.Lease
+	lease  *lease.Progress
 	offset int64
 	tries  int // before it
 	err    error
@@ -90,7 +91,7 @@ type postponed struct {
 // resume takes the postponed attempt at a record, or returns nil.
 func (f *flow) resume(r *Record) *postponed {
 	p := f.postponed.Load()
-	if p == nil || p.offset != r.Offset || p.lease == r.lease || p.lease.Tenure != r.lease.Tenure || !f.postponed.CompareAndSwap(p, nil) {
+	if p == nil || p.offset != r.Offset || p.lease == r.lease || p.lease.AssignmentCtx != r.lease.AssignmentCtx || !f.postponed.CompareAndSwap(p, nil) {
 		return nil
 	}
 	return p

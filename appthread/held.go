@@ -3,8 +3,8 @@ package appthread
 import (
 	"slices"
 
-	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/buffer"
+	"github.com/kloop/kloop/internal/lease"
 )
 
 // held is the batch that Poll or Batches is gathering or has handed out. The
@@ -39,15 +39,15 @@ func (s *source) gather(limit int) bool {
 
 // lend returns the application's copy of the batch. Records whose gate has shut
 // since they were gathered, for a reason other than allowed, are put back.
-func (s *source) lend(allowed events.Gate) []Record {
+func (s *source) lend(allowed lease.Gate) []Record {
 	h := &s.held
-	var shut map[*events.Lease]bool
+	var shut map[*lease.Progress]bool
 	for i := range h.recs {
-		if lease := h.recs[i].lease; lease.Gate()&^allowed != 0 {
+		if ls := h.recs[i].lease; ls.Gate()&^allowed != 0 {
 			if shut == nil {
-				shut = map[*events.Lease]bool{}
+				shut = map[*lease.Progress]bool{}
 			}
-			shut[lease] = true
+			shut[ls] = true
 		}
 	}
 	if shut != nil {

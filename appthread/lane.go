@@ -5,8 +5,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/buffer"
+	"github.com/kloop/kloop/internal/lease"
 )
 
 // task is a record that waits for a handler.
@@ -44,7 +44,7 @@ func (l *lane) advance(n int) {
 // flow is one partition's work in flight. It spans leases, so that the handlers
 // from before and after a Seek keep their order.
 type flow struct {
-	lease  *events.Lease // the latest
+	lease  *lease.Progress // the latest
 	ctx    context.Context
 	cancel func()
 
@@ -67,9 +67,9 @@ type flow struct {
 func (f *flow) mayStart(l *lane) bool {
 	first := &l.tasks[l.head]
 	switch gate := first.lease.Gate(); {
-	case gate == 0 || gate&events.Ended != 0: // the latter is only dropped
+	case gate == 0 || gate&lease.Ended != 0: // the latter is only dropped
 		return true
-	case gate == events.Halted:
+	case gate == lease.Halted:
 		return f.retrying == 0 && first.Offset < f.begun
 	}
 	return false
@@ -81,7 +81,7 @@ func (f *flow) quiet() bool {
 		return false
 	}
 	for _, l := range f.lanes {
-		if l.tasks[l.head].lease.Gate()&events.Ended == 0 && f.mayStart(l) {
+		if l.tasks[l.head].lease.Gate()&lease.Ended == 0 && f.mayStart(l) {
 			return false
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/kafka"
+	"github.com/kloop/kloop/internal/lease"
 )
 
 var (
@@ -31,7 +32,7 @@ func (c *Client) vet(r *Record) error {
 	switch {
 	case r.lease == nil:
 		return errZeroRecord
-	case r.lease.Feed.Port != c.port:
+	case r.lease.Owner.Consumer != c.id:
 		return r.lease.Fault(r.Offset, fault.ErrNotAssigned)
 	case r.Offset < r.begin() || r.Offset >= r.lease.Taken():
 		return r.lease.Fault(r.Offset, errChanged)
@@ -68,12 +69,12 @@ func (c *Client) finish(recs []Record, ack bool) error {
 type refusals struct {
 	misuse error
 	first  []Record
-	counts map[*events.Lease]int
+	counts map[*lease.Progress]int
 }
 
 func (f *refusals) add(r *Record) {
 	if f.counts == nil {
-		f.counts = map[*events.Lease]int{}
+		f.counts = map[*lease.Progress]int{}
 	}
 	if f.counts[r.lease]++; f.counts[r.lease] == 1 {
 		f.first = append(f.first, *r)
@@ -117,10 +118,10 @@ func join(errs ...error) error {
 func (c *Client) Commit(ctx context.Context, recs []Record) error {
 	// The leases that were live before the marks go along, because one may be
 	// lost between its mark and the loop's turn.
-	var leases []*events.Lease
+	var leases []*lease.Lease
 	for i := range recs {
-		if r := &recs[i]; c.Owns(r) && (len(leases) == 0 || leases[len(leases)-1] != r.lease) {
-			leases = append(leases, r.lease)
+		if r := &recs[i]; c.Owns(r) && (len(leases) == 0 || leases[len(leases)-1] != &r.lease.Lease) {
+			leases = append(leases, &r.lease.Lease)
 		}
 	}
 	refused := c.Mark(recs)
@@ -138,29 +139,29 @@ func (c *Client) Drain(ctx context.Context, tps []kafka.TopicPartition) error {
 		return err
 	}
 	targets := make([]int64, len(leases))
-	for i, lease := range leases {
-		targets[i] = lease.Taken()
+	for i, ls := range leases {
+		targets[i] = ls.Taken()
 	}
 	id := currentGoroutine()
-	for i, lease := range leases {
-		if err := c.drain(ctx, id, lease, targets[i]); err != nil {
+	for i, ls := range leases {
+		if err := c.drain(ctx, id, ls, targets[i]); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (c *Client) drain(ctx context.Context, id goroutineID, lease *events.Lease, upTo int64) error {
-	defer lease.Watch()()
+func (c *Client) drain(ctx context.Context, id goroutineID, ls *lease.Lease, upTo int64) error {
+	defer ls.Watch()()
 	for {
-		changed := lease.Changed()
-		progress := lease.Progress(upTo)
+		changed := ls.Changed()
+		progress := ls.Snapshot(upTo)
 		switch {
 		case progress.Unfinished == 0:
 			return nil
-		case lease.Err() != nil:
-			return lease.Fault(progress.Oldest, lease.Err())
-		case !lease.Manual && c.holds(id, lease.Feed):
+		case ls.Err() != nil:
+			return ls.Fault(progress.Oldest, ls.Err())
+		case !ls.Manual && c.holds(id, ls.Owner):
 			return errDrainInBody
 		}
 		select {
@@ -173,11 +174,11 @@ func (c *Client) drain(ctx context.Context, id goroutineID, lease *events.Lease,
 
 // holds reports whether a goroutine has records of a feed in hand, which can
 // become done only after it has moved on.
-func (c *Client) holds(id goroutineID, feed *events.Feed) bool {
+func (c *Client) holds(id goroutineID, owner lease.Owner) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, s := range c.subs {
-		if s.feed == feed {
+		if s.feed.Owner == owner {
 			return s.holder == id || s.caller != id && c.frameOf(id, s) != nil
 		}
 	}

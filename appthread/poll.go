@@ -4,8 +4,8 @@ import (
 	"context"
 	"time"
 
-	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/fault"
+	"github.com/kloop/kloop/internal/lease"
 )
 
 // Poll makes the last batch done, and waits for the next.
@@ -65,7 +65,7 @@ func (s *Subscription) Batches(ctx context.Context, size int, linger time.Durati
 			continue
 		}
 		// A batch that a revocation or a stop has cut short is still finished.
-		if recs := src.lend(events.Halted); recs != nil && !yield(recs) {
+		if recs := src.lend(lease.Halted); recs != nil && !yield(recs) {
 			return
 		}
 		src.complete(s.cfg.ManualMarks)
@@ -81,7 +81,7 @@ func (r *reader) linger(size int, linger time.Duration) {
 	timer := time.NewTimer(linger)
 	defer timer.Stop()
 	for time.Now().Before(deadline) && !r.feed.Exhausted() {
-		if r.feed.Attention() {
+		if r.feed.HasControlEvent() {
 			r.look() // a probe alone is no reason to stop
 		}
 		if r.interrupted() {

@@ -5,7 +5,9 @@ import (
 	"time"
 
 	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/await"
 	"github.com/kloop/kloop/internal/fault"
+	"github.com/kloop/kloop/internal/feed"
 	"github.com/kloop/kloop/internal/kafka"
 )
 
@@ -43,7 +45,7 @@ func (s *Subscription) enter(ctx context.Context) (*reader, error) {
 		return nil, fault.ErrBusy
 	}
 	s.reading, s.holder = true, 0
-	s.feed.Attended.Store(true)
+	s.feed.Enter()
 	c.push(r.id, &r.frame)
 	return r, nil
 }
@@ -59,28 +61,27 @@ func (r *reader) exit() {
 		if r.holding {
 			r.holder = r.id
 		}
-		r.feed.Lent.Store(r.holding)
-		r.feed.Attended.Store(false)
+		r.feed.Leave(r.holding)
 		c.pop(r.id, &r.frame)
 		c.mu.Unlock()
 		c.port.Changed.Fire()
 	}()
 	r.source.rest()
-	if r.holding || !r.feed.Attention() {
+	if r.holding || !r.feed.HasControlEvent() {
 		return
 	}
-	phase := r.feed.Peek().Phase
-	if phase != events.PhaseRunning {
+	phase := r.feed.State().Phase
+	if phase != feed.PhaseRunning {
 		r.source.clear()
 	}
-	for ran := phase >= events.PhaseEnding; ran; {
+	for ran := phase >= feed.PhaseEnding; ran; {
 		ran, _ = r.callback(true)
 	}
 }
 
 // interrupted reports whether attend has work. It is called for each record.
 func (r *reader) interrupted() bool {
-	return r.feed.Attention() || r.source.err != nil || r.done != nil && events.IsClosed(r.done)
+	return r.feed.HasControlEvent() || r.source.err != nil || r.done != nil && await.IsClosed(r.done)
 }
 
 // attend runs the callbacks that are due and says how to go on. An error that
@@ -89,7 +90,7 @@ func (r *reader) attend() (step, error) {
 	r.source.report()
 	for {
 		view := r.look()
-		if err := r.ctx.Err(); err != nil && view.Phase == events.PhaseRunning {
+		if err := r.ctx.Err(); err != nil && view.Phase == feed.PhaseRunning {
 			return stepEnd, err
 		}
 		ran, err := r.callback(false)
@@ -98,13 +99,13 @@ func (r *reader) attend() (step, error) {
 			return stepRead, err
 		case ran:
 			continue
-		case view.Phase == events.PhaseEnding && r.ctx.Err() == nil:
+		case view.Phase == feed.PhaseEnding && r.ctx.Err() == nil:
 			return stepWait, nil
 		case r.late:
 			return stepEnd, fault.ErrClosed
-		case view.Phase >= events.PhaseEnding:
+		case view.Phase >= feed.PhaseEnding:
 			return stepEnd, nil
-		case view.Fatal != nil || view.Phase == events.PhaseStopped:
+		case view.Fatal != nil || view.Phase == feed.PhaseStopped:
 			return stepEnd, view.Fatal
 		}
 		if err := r.source.takeErr(); err != nil {
@@ -115,10 +116,10 @@ func (r *reader) attend() (step, error) {
 }
 
 // look returns the feed's view, and answers its probe.
-func (r *reader) look() events.View {
-	view := r.feed.Look()
+func (r *reader) look() feed.State {
+	view := r.feed.TakeState()
 	if view.Probed {
-		r.client.port.Post(events.Present{Feed: r.feed})
+		r.client.port.Post(events.ReaderAlive{Feed: &r.feed.Feed})
 	}
 	return view
 }
@@ -166,7 +167,7 @@ func (r *reader) idle() {
 
 // stopAtEnd stops a subscription that has been read to its end.
 func (r *reader) stopAtEnd() bool {
-	if !r.feed.Exhausted() || !r.source.empty() || r.feed.Attention() {
+	if !r.feed.Exhausted() || !r.source.empty() || r.feed.HasControlEvent() {
 		return false
 	}
 	_ = r.Stop() // fails only after Close, which ends the read too

@@ -1,8 +1,8 @@
 package appthread
 
 import (
-	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/batch"
+	"github.com/kloop/kloop/internal/lease"
 )
 
 // Record has the layout of the root package's Record.
@@ -13,8 +13,8 @@ type Record struct {
 
 // Receipt ties a record to the lease that delivered it.
 type Receipt struct {
-	lease *events.Lease
-	// from is where the record's span begins; see offsets.Tracker. Run stores its
+	lease *lease.Progress
+	// from is where the record's span begins; see the tracker in internal/lease. Run stores its
 	// complement, which makes a Mark cover the record alone.
 	from int64
 }

@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/kafka"
+	"github.com/kloop/kloop/internal/lease"
 )
 
 // admitAtOnce is how many records are decoded between takings of the lock.
@@ -50,7 +50,7 @@ func (s *Subscription) Run(ctx context.Context, cfg RunConfig) (err error) {
 	defer r.exit()
 	s.source.abandonPoll(s.cfg.ManualMarks)
 
-	d := &dispatcher{reader: r, run: cfg, sched: newScheduler(ctx, cfg, s.feed, s.client.cfg.Budget/2), timer: time.NewTimer(0)}
+	d := &dispatcher{reader: r, run: cfg, sched: newScheduler(ctx, cfg, s.feed, s.client.port, s.client.cfg.Budget/2), timer: time.NewTimer(0)}
 	if cfg.Workers == 1 {
 		d.inline = &turn{}
 	}
@@ -110,15 +110,15 @@ func (d *dispatcher) fill() bool {
 	if d.sched.sated() {
 		return false
 	}
-	lease := src.pick()
-	if lease == nil {
+	ls := src.pick()
+	if ls == nil {
 		return false
 	}
-	count, bytes := d.sched.room(lease)
+	count, bytes := d.sched.room(ls)
 	for range min(count, admitAtOnce) {
 		d.tasks = append(d.tasks, task{})
 		t := &d.tasks[len(d.tasks)-1]
-		if !src.take(lease, &t.Record) {
+		if !src.take(ls, &t.Record) {
 			d.tasks = d.tasks[:len(d.tasks)-1]
 			break
 		}
@@ -128,7 +128,7 @@ func (d *dispatcher) fill() bool {
 			break
 		}
 	}
-	d.sched.admit(lease, d.tasks)
+	d.sched.admit(ls, d.tasks)
 	clear(d.tasks)
 	d.tasks = d.tasks[:0]
 	if d.cfg.Reuse && d.headers.due(d.sched) {
@@ -140,16 +140,16 @@ func (d *dispatcher) fill() bool {
 // refill admits the holes that were put back during a pause, for leases that
 // have been resumed and then halted.
 func (d *dispatcher) refill() {
-	for lease := range d.source.redo {
-		if lease.Gate() != events.Halted {
+	for ls := range d.source.redo {
+		if ls.Gate() != lease.Halted {
 			continue
 		}
 		var holes []task
-		for t, begun := (task{}), d.sched.begun(lease); d.source.replayBefore(lease, begun, &t.Record); {
+		for t, begun := (task{}), d.sched.begun(ls); d.source.replayBefore(ls, begun, &t.Record); {
 			t.from = ^t.from
 			holes = append(holes, t)
 		}
-		d.sched.admit(lease, holes)
+		d.sched.admit(ls, holes)
 	}
 }
 

@@ -10,7 +10,9 @@ import (
 
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/fault"
+	"github.com/kloop/kloop/internal/feed"
 	"github.com/kloop/kloop/internal/kafka"
+	"github.com/kloop/kloop/internal/lease"
 )
 
 // turnLength is how many of a partition's records a worker takes at once.
@@ -21,7 +23,8 @@ const turnLength = 128
 type scheduler struct {
 	ctx    context.Context
 	cfg    RunConfig
-	feed   *events.Feed
+	feed   *feed.Reader
+	port   *events.Port
 	budget int
 	seed   maphash.Seed
 	signal chan struct{} // wakes the dispatcher
@@ -63,9 +66,9 @@ type turn struct {
 	err      error
 }
 
-func newScheduler(ctx context.Context, cfg RunConfig, feed *events.Feed, budget int) *scheduler {
+func newScheduler(ctx context.Context, cfg RunConfig, f *feed.Reader, port *events.Port, budget int) *scheduler {
 	s := &scheduler{
-		ctx: ctx, cfg: cfg, feed: feed, budget: budget, seed: maphash.MakeSeed(),
+		ctx: ctx, cfg: cfg, feed: f, port: port, budget: budget, seed: maphash.MakeSeed(),
 		signal: make(chan struct{}, 1), flows: map[kafka.TopicPartition]*flow{},
 	}
 	s.work.L = &s.mu
@@ -89,13 +92,13 @@ func (s *scheduler) sated() bool {
 
 // room returns how many more records and bytes the lease's partition may have in
 // flight. With none, the lease is clogged until finish makes room.
-func (s *scheduler) room(lease *events.Lease) (count, bytes int) {
+func (s *scheduler) room(ls *lease.Progress) (count, bytes int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	f := s.flowOf(lease)
+	f := s.flowOf(ls)
 	count, bytes = s.cfg.Window-f.count, s.share()-f.bytes
 	if count <= 0 || bytes <= 0 {
-		lease.SetClogged(true)
+		ls.SetBackPressured(true)
 		return 0, 0
 	}
 	return count, bytes
@@ -103,45 +106,45 @@ func (s *scheduler) room(lease *events.Lease) (count, bytes int) {
 
 func (s *scheduler) share() int { return max(s.budget/max(s.active, 1), 1) }
 
-func (s *scheduler) flowOf(lease *events.Lease) *flow {
-	f := s.flows[lease.TopicPartition]
+func (s *scheduler) flowOf(ls *lease.Progress) *flow {
+	f := s.flows[ls.TopicPartition]
 	if f == nil {
 		f = &flow{lanes: map[uint64]*lane{}}
-		s.flows[lease.TopicPartition] = f
+		s.flows[ls.TopicPartition] = f
 	}
-	if f.lease == nil || f.lease.Tenure != lease.Tenure {
+	if f.lease == nil || f.lease.AssignmentCtx != ls.AssignmentCtx {
 		ctx, cancel := context.WithCancelCause(s.ctx)
-		detach := context.AfterFunc(lease.Tenure, func() { cancel(fault.ErrNotAssigned) })
+		detach := context.AfterFunc(ls.AssignmentCtx, func() { cancel(fault.ErrNotAssigned) })
 		f.ctx, f.cancel = ctx, func() { detach(); cancel(nil) }
 	}
-	if f.lease != lease {
-		if p := f.postponed.Load(); p != nil && (p.lease != f.lease || p.lease.Tenure != lease.Tenure) {
+	if f.lease != ls {
+		if p := f.postponed.Load(); p != nil && (p.lease != f.lease || p.lease.AssignmentCtx != ls.AssignmentCtx) {
 			f.postponed.CompareAndSwap(p, nil)
 		}
-		f.lease, f.begun = lease, 0
-		lease.Shuffled.Store(s.cfg.ByKey || s.cfg.Unordered)
+		f.lease, f.begun = ls, 0
+		ls.Shuffled.Store(s.cfg.ByKey || s.cfg.Unordered)
 	}
 	return f
 }
 
 // begun returns the offset before which a lease's waiting records are holes.
-func (s *scheduler) begun(lease *events.Lease) int64 {
+func (s *scheduler) begun(ls *lease.Progress) int64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if f := s.flows[lease.TopicPartition]; f != nil && f.lease == lease {
+	if f := s.flows[ls.TopicPartition]; f != nil && f.lease == ls {
 		return f.begun
 	}
 	return 0
 }
 
 // admit queues tasks of the lease that room was last asked about.
-func (s *scheduler) admit(lease *events.Lease, tasks []task) {
+func (s *scheduler) admit(ls *lease.Progress, tasks []task) {
 	if len(tasks) == 0 {
 		return
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	f := s.flows[lease.TopicPartition]
+	f := s.flows[ls.TopicPartition]
 	if f.count == 0 {
 		s.active++
 	}
@@ -274,7 +277,7 @@ func (s *scheduler) finish(t *turn) {
 	}
 	clear(t.tasks)
 	s.unclog(f)
-	if s.feed.Attention() || s.feed.Exhausted() || len(f.parked) > 0 {
+	if s.feed.HasControlEvent() || s.feed.Exhausted() || len(f.parked) > 0 {
 		s.wake()
 	}
 }
@@ -296,13 +299,21 @@ func (s *scheduler) sleep(l *lane, tries int) {
 // unclog lets a partition's records in again at half its bounds, or as soon as
 // there is room if workers would otherwise stand idle.
 func (s *scheduler) unclog(f *flow) {
-	if !f.lease.Clogged() {
+	if !f.lease.BackPressured() {
 		return
 	}
 	window, share := s.cfg.Window, s.share()
 	starving := len(s.ready) == 0 && (s.cfg.ByKey || s.cfg.Unordered)
 	if f.count <= window/2 && f.bytes <= share/2 || starving && f.count < window && f.bytes < share {
-		f.lease.SetClogged(false)
+		s.endBackPressure(f.lease)
+	}
+}
+
+// endBackPressure lets the lease's records in again, and tells the loop.
+func (s *scheduler) endBackPressure(ls *lease.Progress) {
+	if ls.SetBackPressured(false) {
+		s.port.Enqueue(events.CapacityAvailable{Lease: &ls.Lease})
+		s.port.WakeIfStarved()
 	}
 }
 
@@ -312,7 +323,7 @@ func (s *scheduler) review(clock func() time.Time) (next time.Time) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.parked = slices.DeleteFunc(s.parked, func(f *flow) bool {
-		if gate := f.lease.Gate(); gate&events.Paused == 0 || gate&events.Ended != 0 {
+		if gate := f.lease.Gate(); gate&lease.Paused == 0 || gate&lease.Ended != 0 {
 			f.parked = slices.DeleteFunc(f.parked, func(l *lane) bool {
 				may := f.mayStart(l)
 				if may {
@@ -328,7 +339,7 @@ func (s *scheduler) review(clock func() time.Time) (next time.Time) {
 	}
 	now := clock()
 	s.asleep = slices.DeleteFunc(s.asleep, func(l *lane) bool {
-		if !now.Before(l.retryAt) || l.tasks[l.head].lease.Gate()&events.Ended != 0 {
+		if !now.Before(l.retryAt) || l.tasks[l.head].lease.Gate()&lease.Ended != 0 {
 			s.ready.push(l)
 			return true
 		}

@@ -8,6 +8,8 @@ import (
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/batch"
 	"github.com/kloop/kloop/internal/buffer"
+	"github.com/kloop/kloop/internal/feed"
+	"github.com/kloop/kloop/internal/lease"
 )
 
 // maxParked bounds the half-read chunks that keep their decompressed batch.
@@ -16,14 +18,16 @@ const maxParked = 64
 // source turns a feed's chunks into records, on the reader's goroutine. A batch
 // is decompressed only when its first record is wanted.
 type source struct {
-	feed    *events.Feed
+	feed    *feed.Reader
+	port    *events.Port
 	scratch batch.Scratch
 	budget  int
 
-	chunk  *events.Chunk   // being read
-	parked []*events.Chunk // left in the middle of a decompressed batch
+	chunk  *feed.Chunk     // being read
+	lease  *lease.Progress // of chunk
+	parked []*feed.Chunk   // left in the middle of a decompressed batch
 	// redo holds the records that were put back, in order. They go first.
-	redo map[*events.Lease][]Record
+	redo map[*lease.Progress][]Record
 	// err is a decoding error that the reader has yet to be given.
 	err error
 	// unheard is set when the loop has finished chunks to hear of.
@@ -34,24 +38,24 @@ type source struct {
 	held held
 }
 
-func newSource(feed *events.Feed, cfg Config, reuse bool) source {
+func newSource(f *feed.Reader, port *events.Port, cfg Config, reuse bool) source {
 	return source{
-		feed: feed, budget: cfg.Budget,
+		feed: f, port: port, budget: cfg.Budget,
 		scratch: batch.Scratch{MaxBatch: cfg.MaxBatch, ReadCommitted: cfg.ReadCommitted, Reuse: reuse},
 	}
 }
 
 // next takes a record from any lease.
 func (s *source) next(r *Record) bool {
-	if c := s.chunk; c != nil && s.take(c.Lease, r) {
+	if s.chunk != nil && s.take(s.lease, r) {
 		return true
 	}
 	for s.err == nil {
-		lease := s.pick()
-		if lease == nil {
+		ls := s.pick()
+		if ls == nil {
 			break
 		}
-		if s.take(lease, r) {
+		if s.take(ls, r) {
 			return true
 		}
 	}
@@ -59,46 +63,46 @@ func (s *source) next(r *Record) bool {
 }
 
 // pick returns the lease to take from, or nil if none is ready.
-func (s *source) pick() *events.Lease {
-	if c := s.chunk; c != nil && c.Lease.Ready() {
-		return c.Lease
+func (s *source) pick() *lease.Progress {
+	if s.chunk != nil && s.lease.Ready() {
+		return s.lease
 	}
 	s.park()
-	for lease := range s.redo {
-		if lease.Gate()&events.Ended != 0 {
-			delete(s.redo, lease)
-		} else if lease.Ready() {
-			return lease
+	for ls := range s.redo {
+		if ls.Gate()&lease.Ended != 0 {
+			delete(s.redo, ls)
+		} else if ls.Ready() {
+			return ls
 		}
 	}
-	for c := s.feed.NextChunk(); c != nil; c = s.feed.NextChunk() {
-		cursor := &c.Lease.Cursor
+	for ls, c := s.feed.NextChunk(); c != nil; ls, c = s.feed.NextChunk() {
+		cursor := &ls.Cursor
 		if !cursor.Started {
 			cursor.Started, cursor.Next = true, c.From
 		}
 		switch {
-		case len(s.redo[c.Lease]) > 0: // resumed since the look above
+		case len(s.redo[ls]) > 0: // resumed since the look above
 		case c.From > cursor.Next:
 			// It follows a chunk that could not be read. The loop fetches both again.
 			s.release(c)
 			continue
 		default:
-			s.chunk = c
-			s.parked = slices.DeleteFunc(s.parked, func(p *events.Chunk) bool { return p == c })
+			s.chunk, s.lease = c, ls
+			s.parked = slices.DeleteFunc(s.parked, func(p *feed.Chunk) bool { return p == c })
 		}
-		return c.Lease
+		return ls
 	}
 	return nil
 }
 
 // take takes the next record of the lease that pick returned. It reports false
 // when pick is due again.
-func (s *source) take(lease *events.Lease, r *Record) bool {
+func (s *source) take(ls *lease.Progress, r *Record) bool {
 	c := s.chunk
 	if c == nil {
-		return s.replay(lease, r)
+		return s.replay(ls, r)
 	}
-	for lease.Gate() == 0 {
+	for ls.Gate() == 0 {
 		if !c.Decoder.Next(&s.scratch, &r.Record) {
 			if s.advance(c) {
 				continue
@@ -109,10 +113,10 @@ func (s *source) take(lease *events.Lease, r *Record) bool {
 			s.finish(c, c.End)
 			return false
 		}
-		cursor, end := &lease.Cursor, r.end()
-		r.Topic, r.Partition, r.Receipt = lease.Topic, lease.Partition, Receipt{lease, cursor.LastEnd}
+		cursor, end := &ls.Cursor, r.end()
+		r.Topic, r.Partition, r.Receipt = ls.Topic, ls.Partition, Receipt{ls, cursor.LastEnd}
 		cursor.Next, cursor.LastEnd = end, end
-		lease.Take(end)
+		ls.Take(end)
 		s.count++
 		s.bytes += len(r.Key) + len(r.Value)
 		return true
@@ -121,15 +125,15 @@ func (s *source) take(lease *events.Lease, r *Record) bool {
 }
 
 // advance opens the chunk's next batch, or finishes the chunk.
-func (s *source) advance(c *events.Chunk) bool {
-	lease := c.Lease
-	more, err := c.Decoder.NextBatch(&s.scratch, lease.Cursor.Next)
+func (s *source) advance(c *feed.Chunk) bool {
+	ls := s.lease
+	more, err := c.Decoder.NextBatch(&s.scratch, ls.Cursor.Next)
 	switch {
 	case err != nil && c.Decoder.Passed() < c.End:
 		// The loop hears this first, or it could take the chunk for read.
-		s.feed.Port.Post(events.Unreadable{Lease: lease, Err: err})
+		s.port.Post(events.Unreadable{Lease: c.Lease, Err: err})
 		s.finish(c, c.Decoder.Passed())
-		s.err = lease.Fault(lease.Cursor.Next, err)
+		s.err = ls.Fault(ls.Cursor.Next, err)
 	case !more:
 		s.finish(c, c.End)
 	}
@@ -137,23 +141,23 @@ func (s *source) advance(c *events.Chunk) bool {
 }
 
 // finish leaves the current chunk, which has no more records before end.
-func (s *source) finish(c *events.Chunk, end int64) {
+func (s *source) finish(c *feed.Chunk, end int64) {
 	s.report()
 	s.chunk = nil
-	cursor := &c.Lease.Cursor
+	cursor := &s.lease.Cursor
 	if end > cursor.Next {
 		cursor.Next = end
-		c.Lease.Pass(cursor.LastEnd, end)
+		s.lease.Pass(cursor.LastEnd, end)
 	}
 	s.release(c)
 }
 
 // release gives a chunk back. The loop is woken once for each reply at most.
-func (s *source) release(c *events.Chunk) {
+func (s *source) release(c *feed.Chunk) {
 	s.feed.Finish(c)
 	c.Decoder.Shed()
 	c.Buf.Release()
-	s.feed.Port.PostLazy(c)
+	s.port.Enqueue(events.ChunkRead{Chunk: c})
 	if s.unheard = true; c.Left.Add(-1) == 0 {
 		s.nudge()
 	}
@@ -162,7 +166,7 @@ func (s *source) release(c *events.Chunk) {
 func (s *source) nudge() {
 	if s.unheard {
 		s.unheard = false
-		s.feed.Port.Nudge()
+		s.port.WakeIfStarved()
 	}
 }
 
@@ -190,7 +194,7 @@ func (s *source) park() {
 // report passes the counts to the hooks.
 func (s *source) report() {
 	if s.count > 0 {
-		s.feed.Port.Notifier.Records(s.chunk.Lease.TopicPartition, s.count, s.bytes)
+		s.port.Notifier.Records(s.chunk.Lease.TopicPartition, s.count, s.bytes)
 		s.count, s.bytes = 0, 0
 	}
 }
@@ -226,23 +230,23 @@ func (s *source) backing() *buffer.Buf {
 // unread puts records back, so that they are delivered before any others of
 // their partitions.
 func (s *source) unread(recs ...Record) {
-	touched := map[*events.Lease]bool{}
+	touched := map[*lease.Progress]bool{}
 	for _, r := range recs {
-		if r.lease.Gate()&events.Ended != 0 {
+		if r.lease.Gate()&lease.Ended != 0 {
 			continue
 		}
 		if r.from = r.begin(); s.scratch.Reuse {
 			r = r.Clone()
 		}
 		if s.redo == nil {
-			s.redo = map[*events.Lease][]Record{}
+			s.redo = map[*lease.Progress][]Record{}
 		}
 		s.redo[r.lease] = append(s.redo[r.lease], r)
 		touched[r.lease] = true
 		r.lease.Unread(r.from, r.end())
 	}
-	for lease := range touched {
-		slices.SortFunc(s.redo[lease], func(a, b Record) int { return cmp.Compare(a.Offset, b.Offset) })
+	for ls := range touched {
+		slices.SortFunc(s.redo[ls], func(a, b Record) int { return cmp.Compare(a.Offset, b.Offset) })
 	}
 	if len(touched) > 0 {
 		s.park()
@@ -250,20 +254,20 @@ func (s *source) unread(recs ...Record) {
 }
 
 // replay takes the oldest record that was put back and has not been marked since.
-func (s *source) replay(lease *events.Lease, r *Record) bool {
-	return lease.Gate() == 0 && s.replayBefore(lease, math.MaxInt64, r)
+func (s *source) replay(ls *lease.Progress, r *Record) bool {
+	return ls.Gate() == 0 && s.replayBefore(ls, math.MaxInt64, r)
 }
 
 // replayBefore is replay for the records before an offset, whatever the gate.
-func (s *source) replayBefore(lease *events.Lease, offset int64, r *Record) bool {
-	for queue := s.redo[lease]; len(queue) > 0 && queue[0].Offset < offset; {
+func (s *source) replayBefore(ls *lease.Progress, offset int64, r *Record) bool {
+	for queue := s.redo[ls]; len(queue) > 0 && queue[0].Offset < offset; {
 		*r, queue[0] = queue[0], Record{}
 		if queue = queue[1:]; len(queue) == 0 {
-			delete(s.redo, lease)
+			delete(s.redo, ls)
 		} else {
-			s.redo[lease] = queue
+			s.redo[ls] = queue
 		}
-		if lease.Retake(r.end()) {
+		if ls.Retake(r.end()) {
 			return true
 		}
 	}

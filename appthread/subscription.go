@@ -5,7 +5,9 @@ import (
 	"slices"
 
 	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/feed"
 	"github.com/kloop/kloop/internal/kafka"
+	"github.com/kloop/kloop/internal/lease"
 )
 
 // SubscriptionConfig is what the subscription options set.
@@ -17,7 +19,7 @@ type SubscriptionConfig struct {
 // Subscription is the application's end of a feed.
 type Subscription struct {
 	client *Client
-	feed   *events.Feed
+	feed   *feed.Reader
 	cfg    SubscriptionConfig
 
 	// source belongs to whoever is reading.
@@ -37,15 +39,16 @@ type Subscription struct {
 
 // Subscribe starts a subscription, and waits for a broker to answer.
 func (c *Client) Subscribe(ctx context.Context, sel events.Selection, cfg SubscriptionConfig) (*Subscription, error) {
-	s := &Subscription{client: c, feed: events.NewFeed(c.port), cfg: cfg, announced: map[kafka.TopicPartition]bool{}}
-	s.source = newSource(s.feed, c.cfg, cfg.Reuse)
+	writer, reader := feed.New(lease.Owner{Consumer: c.id, Subscription: lastID.Add(1)}, &c.port.Changed)
+	s := &Subscription{client: c, feed: reader, cfg: cfg, announced: map[kafka.TopicPartition]bool{}}
+	s.source = newSource(s.feed, c.port, c.cfg, cfg.Reuse)
 	c.mu.Lock()
 	c.subs = append(c.subs, s)
 	c.mu.Unlock()
 
 	_, err := ask(ctx, c, func(r none) events.Event {
 		return events.Subscribe{
-			Reply: r, Selection: sel, Feed: s.feed, ManualMarks: cfg.ManualMarks, ToEnd: cfg.ToEnd,
+			Reply: r, Selection: sel, Feed: writer, ManualMarks: cfg.ManualMarks, ToEnd: cfg.ToEnd,
 			HasRevoked: cfg.Listener.OnRevoked != nil, HasOnLost: cfg.Listener.OnLost != nil,
 		}
 	})
@@ -66,6 +69,6 @@ func (c *Client) forget(s *Subscription) {
 
 // Stop ends the stream.
 func (s *Subscription) Stop() error {
-	_, err := tell(s.client, func(r none) events.Event { return events.Stop{Reply: r, Feed: s.feed} })
+	_, err := tell(s.client, func(r none) events.Event { return events.Stop{Reply: r, Feed: &s.feed.Feed} })
 	return err
 }

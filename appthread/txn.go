@@ -10,6 +10,7 @@ import (
 
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/kafka"
+	"github.com/kloop/kloop/internal/lease"
 )
 
 var errShuffled = errors.New("kloop: Transact needs a partition's records in order, or its offset would pass unfinished ones; use Run with OrderByPartition")
@@ -70,7 +71,7 @@ func (c *Client) Transact(ctx context.Context, producer TxnProducer, recs []Reco
 
 func (c *Client) spans(recs []Record) ([]events.TxnSpan, error) {
 	var spans []events.TxnSpan
-	index := map[*events.Lease]int{}
+	index := map[*lease.Progress]int{}
 	for i := range recs {
 		r := &recs[i]
 		if err := c.vet(r); err != nil {
@@ -82,7 +83,7 @@ func (c *Client) spans(recs []Record) ([]events.TxnSpan, error) {
 		at, known := index[r.lease]
 		if !known {
 			at, index[r.lease] = len(spans), len(spans)
-			spans = append(spans, events.TxnSpan{Lease: r.lease, First: r.Offset})
+			spans = append(spans, events.TxnSpan{Lease: &r.lease.Lease, First: r.Offset})
 		}
 		span := &spans[at]
 		span.First = min(span.First, r.Offset)
@@ -101,7 +102,7 @@ func (c *Client) enclose(ctx context.Context, spans []events.TxnSpan) (leave fun
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, s := range c.subs {
-		if slices.ContainsFunc(spans, func(span events.TxnSpan) bool { return span.Lease.Feed == s.feed }) {
+		if slices.ContainsFunc(spans, func(span events.TxnSpan) bool { return span.Lease.Owner == s.feed.Owner }) {
 			frames = append(frames, &frame{sub: s})
 			c.push(id, frames[len(frames)-1])
 		}
@@ -144,7 +145,7 @@ func (c *Client) addOffsets(ctx context.Context, producer TxnProducer, spans []e
 	if len(spans) == 0 {
 		return nil
 	}
-	leases := make([]*events.Lease, len(spans))
+	leases := make([]*lease.Lease, len(spans))
 	offsets := map[string][]*sarama.PartitionOffsetMetadata{}
 	for i, span := range spans {
 		leases[i] = span.Lease

@@ -3,8 +3,8 @@ package appthread
 import (
 	"slices"
 
-	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/kafka"
+	"github.com/kloop/kloop/internal/lease"
 )
 
 // resting reports whether the flow has tasks, none of which a handler has seen.
@@ -24,7 +24,7 @@ func (s *scheduler) vacate(tps []kafka.TopicPartition) (tasks []task, quiet bool
 		}
 	}
 	for _, tp := range tps {
-		if f := s.flows[tp]; f != nil && f.lease.Gate()&events.Halted != 0 {
+		if f := s.flows[tp]; f != nil && f.lease.Gate()&lease.Halted != 0 {
 			f.begun = 0 // no hole is filled after the last callback
 		}
 	}
@@ -38,7 +38,7 @@ func (s *scheduler) shelvePaused() []task {
 	defer s.mu.Unlock()
 	var flows []*flow
 	for _, f := range s.parked {
-		if f.lease.Gate() == events.Paused && f.resting() {
+		if f.lease.Gate() == lease.Paused && f.resting() {
 			flows = append(flows, f)
 		}
 	}
@@ -52,7 +52,7 @@ func (s *scheduler) shelveOpen() []task {
 	defer s.mu.Unlock()
 	var flows []*flow
 	for _, f := range s.flows {
-		if f.lease.Gate()&events.Halted == 0 && f.resting() {
+		if f.lease.Gate()&lease.Halted == 0 && f.resting() {
 			flows = append(flows, f)
 		}
 	}
@@ -80,7 +80,7 @@ func (s *scheduler) remove(flows []*flow) (tasks []task) {
 		}
 		clear(f.lanes)
 		f.parked, f.count, f.bytes, f.retrying = nil, 0, 0, 0
-		f.lease.SetClogged(false)
+		s.endBackPressure(f.lease)
 		s.active--
 	}
 	if len(flows) > 0 {

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/fetcher"
+	"github.com/kloop/kloop/internal/feed"
 	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/metadata"
 	"github.com/kloop/kloop/internal/notify"
@@ -118,7 +118,7 @@ func (l *Loop) rebalanceLimits(sub *subscription) limits {
 		// The coordinator's clock may have started a heartbeat before the member heard.
 		span -= min(l.cfg.Member.HeartbeatInterval, span/2)
 	}
-	if sub.phase != events.PhaseRunning {
+	if sub.phase != feed.PhaseRunning {
 		span = min(span, l.cfg.CloseTimeout)
 	}
 	return within(l.now, span)
@@ -144,7 +144,7 @@ func (l *Loop) grant(sub *subscription, tp kafka.TopicPartition, key membership.
 	}
 	var tenure context.Context
 	tenure, p.endTenure = context.WithCancel(context.Background())
-	p.lease = events.NewLease(tenure, sub.Feed, tp, sub.ManualMarks, p.quiet)
+	p.lease = sub.Feed.NewLease(tenure, tp, sub.ManualMarks, p.quiet)
 	l.parts[tp], l.ordered = p, nil
 	sub.owned++
 	// A pattern's topic must be asked for by name, or its deletion would not show.
@@ -152,14 +152,14 @@ func (l *Loop) grant(sub *subscription, tp kafka.TopicPartition, key membership.
 	sub.Feed.SetExhausted(false)
 	l.setStage(p, phaseGranted)
 	l.changing().Assigned++
-	if sub.phase != events.PhaseRunning {
+	if sub.phase != feed.PhaseRunning {
 		l.halt(p)
 	}
 }
 
 // remove ends a tenure whose lease has ended and whose commits are settled.
 func (l *Loop) remove(p *partition) {
-	if reached := p.lease.Progress(0).Reached; reached >= 0 {
+	if reached := p.lease.Snapshot(0).Reached; reached >= 0 {
 		was := fetcher.Former{Position: reached, Committed: p.commit.Committed.Offset}
 		l.former[p.TopicPartition] = former{was, p.fetch.TopicID, p.deleted, p.sub.share}
 	}

@@ -8,12 +8,13 @@ import (
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/fetcher"
 	"github.com/kloop/kloop/internal/fault"
+	"github.com/kloop/kloop/internal/feed"
 	"github.com/kloop/kloop/internal/kafka"
 )
 
 // call is a callback that has been posted and has not ended.
 type call struct {
-	*events.Callback
+	*feed.Callback
 	sub    *subscription
 	parts  []*partition
 	cancel context.CancelCauseFunc
@@ -23,8 +24,8 @@ type call struct {
 	asked fetcher.Asked
 }
 
-func (l *Loop) newCall(kind events.CallbackKind, parts []*partition) *call {
-	c := &call{Callback: &events.Callback{Kind: kind}, sub: parts[0].sub, parts: parts}
+func (l *Loop) newCall(kind feed.CallbackKind, parts []*partition) *call {
+	c := &call{Callback: &feed.Callback{Kind: kind}, sub: parts[0].sub, parts: parts}
 	c.Ctx, c.cancel = context.WithCancelCause(context.Background())
 	for _, p := range parts {
 		c.Partitions = append(c.Partitions, p.TopicPartition)
@@ -48,11 +49,11 @@ func (l *Loop) bySubscription(parts []*partition, each func([]*partition)) {
 }
 
 // postCalls posts OnAssigned or OnRevoked.
-func (l *Loop) postCalls(kind events.CallbackKind, parts []*partition) {
+func (l *Loop) postCalls(kind feed.CallbackKind, parts []*partition) {
 	l.bySubscription(parts, func(own []*partition) {
 		c := l.newCall(kind, own)
 		for _, p := range own {
-			if p.call = c; kind == events.OnAssigned {
+			if p.call = c; kind == feed.OnAssigned {
 				l.setStage(p, phaseAnnouncing)
 				continue
 			}
@@ -67,7 +68,7 @@ func (l *Loop) postCalls(kind events.CallbackKind, parts []*partition) {
 // failed or whose OnRevoked it had begun.
 func (l *Loop) postLost(parts []*partition, awaited bool) {
 	l.bySubscription(parts, func(own []*partition) {
-		c := l.newCall(events.OnLost, own)
+		c := l.newCall(feed.OnLost, own)
 		if c.awaited = awaited && c.sub.HasOnLost; c.awaited {
 			c.sub.awaited++
 		}
@@ -77,7 +78,7 @@ func (l *Loop) postLost(parts []*partition, awaited bool) {
 
 // withdrawCall takes a callback back, unless the reader has begun it.
 func (l *Loop) withdrawCall(c *call) {
-	if !c.sub.Feed.Claim(c.Callback) {
+	if !c.sub.Feed.Withdraw(c.Callback) {
 		return
 	}
 	l.forgetCall(c)
@@ -86,7 +87,7 @@ func (l *Loop) withdrawCall(c *call) {
 		case p.gapCall == c:
 			p.gapCall = nil
 		case p.call != c:
-		case c.Kind == events.OnAssigned:
+		case c.Kind == feed.OnAssigned:
 			p.call = nil
 			l.setStage(p, phaseGranted)
 		default:
@@ -124,7 +125,7 @@ func (l *Loop) dropGapCall(p *partition) {
 }
 
 // isRunning reports whether the subscription's reader has begun a callback of a kind.
-func (l *Loop) isRunning(sub *subscription, kind events.CallbackKind) bool {
+func (l *Loop) isRunning(sub *subscription, kind feed.CallbackKind) bool {
 	for _, c := range l.calls {
 		if c.sub == sub && c.Kind == kind && !slices.Contains(sub.Feed.Callbacks(), c.Callback) {
 			return true
@@ -148,7 +149,7 @@ func (l *Loop) onCallbackDone(e events.CallbackDone) {
 			p.gapCall = nil
 			l.gapAnswered(p, c, e.Err)
 		case p.call != c:
-		case c.Kind == events.OnAssigned:
+		case c.Kind == feed.OnAssigned:
 			p.call = nil
 			l.announced(p, e.Err)
 		default:
@@ -174,7 +175,7 @@ func (l *Loop) announced(p *partition, err error) {
 }
 
 func (l *Loop) postGap(p *partition) {
-	c := l.newCall(events.OnGap, []*partition{p})
+	c := l.newCall(feed.OnGap, []*partition{p})
 	c.Gap, c.asked = p.fetch.Gap()
 	p.gapCall = c
 	p.sub.Feed.PostCallback(c.Callback)

@@ -57,7 +57,7 @@ func (l *Loop) autoCommit() {
 
 func (l *Loop) onCommit(e events.Commit) {
 	if l.cfg.Member.Group == "" {
-		e.Fail(fault.ErrNoGroup)
+		e.Done(fault.ErrNoGroup)
 		return
 	}
 	var refused error
@@ -75,13 +75,13 @@ func (l *Loop) onCommit(e events.Commit) {
 		if err == nil {
 			err = refused
 		}
-		e.Fail(err)
+		e.Done(err)
 	})
 }
 
 func (l *Loop) onCommitOffsets(e events.CommitOffsets) {
 	if l.cfg.Member.Group == "" {
-		e.Fail(fault.ErrNoGroup)
+		e.Done(fault.ErrNoGroup)
 		return
 	}
 	parts, err := l.owned(slices.SortedFunc(maps.Keys(e.Offsets), kafka.TopicPartition.Compare)...)
@@ -89,7 +89,7 @@ func (l *Loop) onCommitOffsets(e events.CommitOffsets) {
 		err = parts[i].Fault(-1, sarama.ErrUnknownTopicOrPartition)
 	}
 	if err != nil {
-		e.Fail(err)
+		e.Done(err)
 		return
 	}
 	entries := make([]*offsets.Entry, len(parts))
@@ -102,7 +102,7 @@ func (l *Loop) onCommitOffsets(e events.CommitOffsets) {
 		p.seen, p.commit.Done, entries[i] = point.Offset, point, p.commit
 		l.commits.Force(p.commit)
 	}
-	l.commits.Wait(entries, l.now.Add(patience), e.Fail)
+	l.commits.Wait(entries, l.now.Add(patience), e.Done)
 }
 
 // stamp is who commits; false while a member is out of its group. Only owned

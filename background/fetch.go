@@ -12,7 +12,9 @@ import (
 	"github.com/kloop/kloop/internal/batch"
 	"github.com/kloop/kloop/internal/buffer"
 	"github.com/kloop/kloop/internal/fault"
+	"github.com/kloop/kloop/internal/feed"
 	"github.com/kloop/kloop/internal/kafka"
+	"github.com/kloop/kloop/internal/lease"
 	"github.com/kloop/kloop/internal/wire"
 )
 
@@ -109,7 +111,7 @@ func (l *Loop) deliver(deliveries []fetcher.Delivery, buf *buffer.Buf) {
 	left.Store(int32(len(deliveries)))
 	for _, d := range deliveries {
 		p := l.fetched(d.Partition)
-		chunk := &events.Chunk{Lease: p.lease, From: d.From, End: d.End, Buf: buf, Left: left, Ticket: d.Ticket}
+		chunk := &feed.Chunk{Lease: p.lease.Lease, From: d.From, End: d.End, Buf: buf, Left: left, ID: d.Ticket}
 		buf.Retain()
 		chunk.Decoder.Init(d.Data, buf, d.Aborted)
 		p.sub.Feed.Push(chunk)
@@ -118,7 +120,7 @@ func (l *Loop) deliver(deliveries []fetcher.Delivery, buf *buffer.Buf) {
 	for _, sub := range l.subs {
 		if sub.fed {
 			sub.fed = false
-			sub.Feed.Poke()
+			sub.Feed.WakeReader()
 		}
 	}
 }
@@ -140,17 +142,17 @@ func (l *Loop) fetchFailed(f fetcher.Failure) {
 	case fault.Is(err, sarama.ErrTopicAuthorizationFailed, sarama.ErrGroupAuthorizationFailed) || wire.Permanent(err):
 		l.report(p.sub, nil, "topic "+p.Topic, err) // one for all its partitions
 	default:
-		l.report(p.sub, p.lease, p.String(), err)
+		l.report(p.sub, p.lease.Lease, p.String(), err)
 	}
 }
 
-func (l *Loop) onChunkRead(c *events.Chunk) {
+func (l *Loop) onChunkRead(c *feed.Chunk) {
 	if p := l.holder(c.Lease); p != nil {
-		l.fetcher.Release(p.fetch, c.Ticket)
+		l.fetcher.Release(p.fetch, c.ID)
 	}
 }
 
-func (l *Loop) onUnclogged(e events.Unclogged) {
+func (l *Loop) onUnclogged(e events.CapacityAvailable) {
 	if p := l.holder(e.Lease); p != nil {
 		p.stuckAt = 0
 		l.fetcher.SetClogged(p.fetch, false)
@@ -159,7 +161,7 @@ func (l *Loop) onUnclogged(e events.Unclogged) {
 
 // onUnreadable fetches a damaged batch again, later. The reader has the error.
 func (l *Loop) onUnreadable(e events.Unreadable) {
-	if p := l.holder(e.Lease); p != nil && p.lease.Gate()&events.Halted == 0 {
+	if p := l.holder(e.Lease); p != nil && p.lease.Gate()&lease.Halted == 0 {
 		l.rewind(p)
 		l.fetcher.Delay(l.now, p.fetch, e.Err, true)
 		l.warn(p.String(), "a batch cannot be decoded", p.Fault(p.fetch.Position(), e.Err))
@@ -170,8 +172,8 @@ func (l *Loop) onUnreadable(e events.Unreadable) {
 // The reader may be further by now; it skips what it has seen.
 func (l *Loop) rewind(p *partition) {
 	p.sub.Feed.DropChunks(p.lease)
-	p.sub.Feed.Poke()
-	l.fetcher.Rewind(p.fetch, p.lease.Progress(0).Reached)
+	p.sub.Feed.WakeReader()
+	l.fetcher.Rewind(p.fetch, p.lease.Snapshot(0).Reached)
 	l.again = true
 }
 
@@ -187,12 +189,12 @@ func (l *Loop) shed(sub *subscription, chosen func(*partition) bool) {
 // makeRoom drops the buffers of paused and stuck partitions while others wait
 // for the room. It looks once a second, and at once after a Pause.
 func (l *Loop) makeRoom(sub *subscription) {
-	if !sub.share.Starved || sub.phase != events.PhaseRunning {
+	if !sub.share.Starved || sub.phase != feed.PhaseRunning {
 		return
 	}
 	if sub.hasPaused {
 		sub.hasPaused = false
-		l.shed(sub, func(p *partition) bool { return p.lease.Gate()&events.Paused != 0 })
+		l.shed(sub, func(p *partition) bool { return p.lease.Gate()&lease.Paused != 0 })
 	}
 	if l.now.Before(sub.shedAt) {
 		return
@@ -201,10 +203,10 @@ func (l *Loop) makeRoom(sub *subscription) {
 	l.shed(sub, func(p *partition) bool {
 		was := p.stuckAt
 		p.stuckAt = p.lease.Taken()
-		stuck := p.lease.Clogged() && p.stuckAt == was
+		stuck := p.lease.BackPressured() && p.stuckAt == was
 		if stuck {
 			l.fetcher.SetClogged(p.fetch, true)
 		}
-		return stuck || p.lease.Gate()&events.Paused != 0
+		return stuck || p.lease.Gate()&lease.Paused != 0
 	})
 }

@@ -3,7 +3,7 @@ package background
 import (
 	"time"
 
-	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/feed"
 )
 
 const (
@@ -64,11 +64,11 @@ func (l *Loop) effective(by limits) limits {
 // context shortens that wait, but not the wait for a callback that is due on the
 // caller of Close, as it is when there is no reader.
 func (l *Loop) cutTime(sub *subscription, by limits) time.Time {
-	if l.closing == nil || !sub.Feed.Attended.Load() {
+	if l.closing == nil || !sub.Feed.HasReader() {
 		return by.readersBy
 	}
 	at := l.effective(by).readersBy
-	if patience := l.closing.patience; !patience.IsZero() && !l.isRunning(sub, events.OnRevoked) {
+	if patience := l.closing.patience; !patience.IsZero() && !l.isRunning(sub, feed.OnRevoked) {
 		at = earlier(at, patience)
 	}
 	return at

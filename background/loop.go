@@ -14,6 +14,7 @@ import (
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/fetcher"
 	"github.com/kloop/kloop/internal/backoff"
+	"github.com/kloop/kloop/internal/feed"
 	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/metadata"
 	"github.com/kloop/kloop/internal/notify"
@@ -57,7 +58,7 @@ type Loop struct {
 	parts   map[kafka.TopicPartition]*partition
 	ordered []*partition // parts in order; nil when out of date
 	moving  []*partition // those that are on their way in or out
-	calls   map[*events.Callback]*call
+	calls   map[*feed.Callback]*call
 	former  map[kafka.TopicPartition]former
 	doubts  map[string]doubt
 
@@ -80,7 +81,7 @@ func NewLoop(cfg Config, port *events.Port, io IO) *Loop {
 	return &Loop{
 		cfg: cfg, port: port, io: io, log: port.Notifier,
 		cluster: cluster, fetcher: fetcher.New(cfg.Fetch, cluster), classic: cfg.Classic,
-		parts: map[kafka.TopicPartition]*partition{}, calls: map[*events.Callback]*call{},
+		parts: map[kafka.TopicPartition]*partition{}, calls: map[*feed.Callback]*call{},
 		former: map[kafka.TopicPartition]former{}, doubts: map[string]doubt{},
 		reports: reports{told: map[string]time.Time{}},
 	}
@@ -186,15 +187,15 @@ func (l *Loop) dispatch(e events.Event) {
 	case completion:
 		e.apply()
 		l.hearMember()
-	case *events.Chunk:
-		l.onChunkRead(e)
-	case events.Unclogged:
+	case events.ChunkRead:
+		l.onChunkRead(e.Chunk)
+	case events.CapacityAvailable:
 		l.onUnclogged(e)
 	case events.Unreadable:
 		l.onUnreadable(e)
 	case events.CallbackDone:
 		l.onCallbackDone(e)
-	case events.Present:
+	case events.ReaderAlive:
 		l.onPresent(e)
 	case events.Subscribe:
 		l.onSubscribe(e)
@@ -213,9 +214,9 @@ func (l *Loop) dispatch(e events.Event) {
 	case events.Committed:
 		l.onCommitted(e)
 	case events.Seek:
-		e.Fail(l.onSeek(e))
+		e.Done(l.onSeek(e))
 	case events.Pause:
-		e.Fail(l.onPause(e))
+		e.Done(l.onPause(e))
 	case events.Leases:
 		e.Send(l.onLeases(e))
 	case events.Partitions:
@@ -227,7 +228,7 @@ func (l *Loop) dispatch(e events.Event) {
 	case events.GroupMetadata:
 		e.Send(l.onGroupMetadata(e))
 	case events.BeginTxn:
-		e.Fail(l.onBeginTxn(e))
+		e.Done(l.onBeginTxn(e))
 	case events.EndTxn:
 		l.onEndTxn(e)
 	}

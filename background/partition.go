@@ -11,6 +11,7 @@ import (
 	"github.com/kloop/kloop/internal/backoff"
 	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/kafka"
+	"github.com/kloop/kloop/internal/lease"
 	"github.com/kloop/kloop/internal/offsets"
 	"github.com/kloop/kloop/membership"
 )
@@ -43,7 +44,7 @@ type partition struct {
 	gapCall  *call
 	announce backoff.Timer
 
-	lease     *events.Lease
+	lease     *lease.Control
 	endTenure context.CancelFunc
 	// seen is the lease's done as it was last collected.
 	seen int64
@@ -103,16 +104,16 @@ func (l *Loop) ownedOrAll(tps []kafka.TopicPartition) ([]*partition, error) {
 }
 
 // tenant returns the partition in whose tenure a lease was given, or nil.
-func (l *Loop) tenant(lease *events.Lease) *partition {
-	if p := l.parts[lease.TopicPartition]; p != nil && p.lease.Tenure == lease.Tenure {
+func (l *Loop) tenant(held *lease.Lease) *partition {
+	if p := l.parts[held.TopicPartition]; p != nil && p.lease.AssignmentCtx == held.AssignmentCtx {
 		return p
 	}
 	return nil
 }
 
 // holder returns the partition whose current lease this is, or nil.
-func (l *Loop) holder(lease *events.Lease) *partition {
-	if p := l.parts[lease.TopicPartition]; p != nil && p.lease == lease && p.live() {
+func (l *Loop) holder(held *lease.Lease) *partition {
+	if p := l.parts[held.TopicPartition]; p != nil && p.lease.Lease == held && p.live() {
 		return p
 	}
 	return nil
@@ -139,7 +140,6 @@ func (p *partition) collect() {
 // endLease refuses later marks, and collects the earlier ones.
 func (p *partition) endLease() {
 	p.lease.End()
-	p.lease.Feed.DropChunks(p.lease)
 	p.collect()
 }
 
@@ -148,7 +148,7 @@ func (p *partition) endLease() {
 // read again too.
 func (p *partition) endLeaseAt(offset int64) int64 {
 	p.endLease()
-	switch progress := p.lease.Progress(offset); {
+	switch progress := p.lease.Snapshot(offset); {
 	case progress.Unfinished > 0:
 		return min(progress.Oldest, progress.Next)
 	case progress.Next >= 0:
@@ -160,10 +160,10 @@ func (p *partition) endLeaseAt(offset int64) int64 {
 // seek starts a new lease at a position.
 func (l *Loop) seek(p *partition, to kafka.Position, quiet bool) {
 	old := p.lease
-	gate := old.Gate() &^ events.Ended
+	gate := old.Gate() &^ lease.Ended
 	p.endLease()
 	l.dropGapCall(p)
-	p.lease = events.NewLease(old.Tenure, old.Feed, p.TopicPartition, old.Manual, quiet)
+	p.lease = p.sub.Feed.NewLease(old.AssignmentCtx, p.TopicPartition, old.Manual, quiet)
 	p.lease.SetGate(gate, true)
 	p.seen, p.quiet = 0, quiet
 	p.sub.Feed.SetExhausted(false)
@@ -188,18 +188,18 @@ func (l *Loop) onSeek(e events.Seek) error {
 func (l *Loop) onPause(e events.Pause) error {
 	parts, err := l.owned(e.Partitions...)
 	for _, p := range parts {
-		p.lease.SetGate(events.Paused, e.Paused)
+		p.lease.SetGate(lease.Paused, e.Paused)
 		l.fetcher.SetPaused(p.fetch, e.Paused)
 		p.sub.hasPaused = p.sub.hasPaused || e.Paused
 	}
 	return err
 }
 
-func (l *Loop) onLeases(e events.Leases) ([]*events.Lease, error) {
+func (l *Loop) onLeases(e events.Leases) ([]*lease.Lease, error) {
 	parts, err := l.ownedOrAll(e.Partitions)
-	leases := make([]*events.Lease, len(parts))
+	leases := make([]*lease.Lease, len(parts))
 	for i, p := range parts {
-		leases[i] = p.lease
+		leases[i] = p.lease.Lease
 	}
 	return leases, err
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/kloop/kloop/fetcher"
 	"github.com/kloop/kloop/internal/backoff"
 	"github.com/kloop/kloop/internal/fault"
+	"github.com/kloop/kloop/internal/feed"
 	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/offsets"
 )
@@ -34,7 +35,7 @@ type query struct {
 	all        bool
 	seq        uint64
 	failures   int
-	feed       *events.Feed // of a Subscribe
+	feed       *feed.Feed // of a Subscribe
 
 	// It waits for committed offsets, if onCommitted is set.
 	onCommitted func(map[kafka.TopicPartition]offsets.Found)
@@ -156,7 +157,7 @@ func (l *Loop) probePlaced(q *query, placed fetcher.Placed) {
 
 func (l *Loop) onCommitted(e events.Committed) {
 	if l.cfg.Member.Group == "" {
-		e.Fail(fault.ErrNoGroup)
+		e.Done(fault.ErrNoGroup)
 		return
 	}
 	points := map[kafka.TopicPartition]kafka.Checkpoint{}

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/feed"
 )
 
 // settleTime is how long after a change a subscription that reads to the end
@@ -32,7 +33,7 @@ func (l *Loop) watchReaders() {
 // watchAt is when the reader is next probed or given up on, or zero.
 func (l *Loop) watchAt(sub *subscription) time.Time {
 	switch {
-	case sub.phase != events.PhaseRunning || sub.withdrawn || l.assigns || l.fatal != nil:
+	case sub.phase != feed.PhaseRunning || sub.withdrawn || l.assigns || l.fatal != nil:
 		return time.Time{}
 	case sub.probedAt.IsZero():
 		return sub.probeAt
@@ -53,7 +54,7 @@ func (l *Loop) withdraw(sub *subscription) {
 	l.subscriptionsChanged()
 }
 
-func (l *Loop) onPresent(e events.Present) {
+func (l *Loop) onPresent(e events.ReaderAlive) {
 	sub := l.subscription(e.Feed)
 	if sub == nil {
 		return
@@ -68,7 +69,7 @@ func (l *Loop) onPresent(e events.Present) {
 // findEnds tells each subscription that reads to the end whether it is there.
 func (l *Loop) findEnds() {
 	for _, sub := range l.subs {
-		if sub.ToEnd && sub.phase == events.PhaseRunning {
+		if sub.ToEnd && sub.phase == feed.PhaseRunning {
 			sub.Feed.SetExhausted(l.exhausted(sub))
 		}
 	}

@@ -3,7 +3,8 @@ package background
 import (
 	"time"
 
-	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/feed"
+	"github.com/kloop/kloop/internal/lease"
 	"github.com/kloop/kloop/internal/notify"
 )
 
@@ -40,10 +41,10 @@ func (l *Loop) warn(key, msg string, err error) {
 }
 
 // report gives one reader a failure that needs a decision. It lapses with lease.
-func (l *Loop) report(sub *subscription, lease *events.Lease, key string, err error) {
+func (l *Loop) report(sub *subscription, held *lease.Lease, key string, err error) {
 	l.warn(key, "a failure needs a decision", err)
-	if sub.phase == events.PhaseRunning && l.isNews("reader "+key) {
-		sub.Feed.PostFailure(events.Failure{Key: key, Lease: lease, Err: err})
+	if sub.phase == feed.PhaseRunning && l.isNews("reader "+key) {
+		sub.Feed.PostFailure(feed.Failure{Key: key, Lease: held, Err: err})
 	}
 }
 
@@ -53,7 +54,7 @@ func (l *Loop) reportAll(key string, err error) {
 	l.reports.blocker, l.reports.blockedAt = err, l.now
 	if len(l.subs) > 0 && l.isNews("reader "+key) {
 		for _, sub := range l.subs {
-			sub.Feed.PostFailure(events.Failure{Key: key, Err: err})
+			sub.Feed.PostFailure(feed.Failure{Key: key, Err: err})
 		}
 	}
 }

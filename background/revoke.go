@@ -11,15 +11,16 @@ import (
 
 	"github.com/IBM/sarama"
 
-	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/backoff"
 	"github.com/kloop/kloop/internal/fault"
+	"github.com/kloop/kloop/internal/feed"
+	"github.com/kloop/kloop/internal/lease"
 	"github.com/kloop/kloop/internal/notify"
 )
 
 // halt stops fetching and delivering for good. Marks still work.
 func (l *Loop) halt(p *partition) {
-	p.lease.SetGate(events.Halted, true)
+	p.lease.SetGate(lease.Halted, true)
 	p.sub.Feed.DropChunks(p.lease)
 	l.fetcher.Halt(p.fetch)
 	l.dropGapCall(p)
@@ -52,10 +53,10 @@ func (l *Loop) revoke(p *partition, by limits) {
 // record is out, no Commit is owed, and nobody listens for its going.
 func (l *Loop) needsNoReader(p *partition) bool {
 	sub := p.sub
-	if sub.HasRevoked || sub.Feed.Attended.Load() || sub.phase != events.PhaseStopped && (sub.HasOnLost || sub.Feed.Lent.Load()) {
+	if sub.HasRevoked || sub.Feed.HasReader() || sub.phase != feed.PhaseStopped && (sub.HasOnLost || sub.Feed.PollOutstanding()) {
 		return false
 	}
-	idle := p.lease.Progress(math.MaxInt64).Unfinished == 0
+	idle := p.lease.Snapshot(math.MaxInt64).Unfinished == 0
 	p.collect()
 	return idle && (l.cfg.AutoCommit > 0 || !p.commit.Dirty())
 }
@@ -75,7 +76,7 @@ func (l *Loop) movePartitions() {
 	for _, p := range l.moving {
 		switch p.phase {
 		case phaseGranted:
-			if p.sub.phase == events.PhaseRunning && p.announce.Due(l.now) {
+			if p.sub.phase == feed.PhaseRunning && p.announce.Due(l.now) {
 				announce = append(announce, p)
 			}
 		case phaseRevokeDue:
@@ -95,11 +96,11 @@ func (l *Loop) movePartitions() {
 		case phaseActive, phaseGone:
 		}
 	}
-	l.postCalls(events.OnRevoked, revoke)
-	l.postCalls(events.OnAssigned, announce)
+	l.postCalls(feed.OnRevoked, revoke)
+	l.postCalls(feed.OnAssigned, announce)
 	l.cut(overdue)
 	l.moving = slices.DeleteFunc(l.moving, func(p *partition) bool {
-		resting := p.phase == phaseActive || p.phase == phaseGone || p.phase == phaseGranted && p.sub.phase != events.PhaseRunning
+		resting := p.phase == phaseActive || p.phase == phaseGone || p.phase == phaseGranted && p.sub.phase != feed.PhaseRunning
 		p.listed = !resting
 		return resting
 	})
@@ -169,7 +170,7 @@ func (l *Loop) release(p *partition) {
 func (l *Loop) notCommitted(p *partition, cause error) {
 	err := p.commit.Failure(cause)
 	l.warn("last commit", "a partition was given up without its last commit", err)
-	if p.sub.phase == events.PhaseEnding {
+	if p.sub.phase == feed.PhaseEnding {
 		p.sub.errs = append(p.sub.errs, err)
 	}
 }
@@ -189,7 +190,7 @@ func (l *Loop) lose(cause error) {
 		if p.phase > phaseGranted && p.phase < phaseReleasing {
 			told = append(told, p)
 		}
-		if p.sub.phase == events.PhaseEnding && (p.commit.Pending() || l.cfg.AutoCommit > 0 && p.commit.Dirty()) {
+		if p.sub.phase == feed.PhaseEnding && (p.commit.Pending() || l.cfg.AutoCommit > 0 && p.commit.Dirty()) {
 			l.notCommitted(p, errors.Join(cause, l.coord.err))
 		}
 		l.recall(p, cause)

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/feed"
 	"github.com/kloop/kloop/membership"
 )
 
@@ -53,7 +54,7 @@ func (l *Loop) status() events.Status {
 
 func (l *Loop) partitionStatus(p *partition) events.PartitionStatus {
 	p.collect()
-	progress := p.lease.Progress(math.MaxInt64)
+	progress := p.lease.Snapshot(math.MaxInt64)
 	s := events.PartitionStatus{
 		TopicPartition: p.TopicPartition, Position: progress.Next, Done: p.commit.Done.Offset, Committed: p.commit.Committed.Offset,
 		End: p.fetch.End, Lag: -1, InFlight: progress.Unfinished, Oldest: progress.Oldest,
@@ -68,11 +69,11 @@ func (l *Loop) partitionStatus(p *partition) events.PartitionStatus {
 	switch {
 	case p.leaving:
 		s.Gate = "revoking"
-	case p.sub.phase != events.PhaseRunning:
+	case p.sub.phase != feed.PhaseRunning:
 		s.Gate = "stopped"
 	case p.phase != phaseActive:
 		s.Gate = "announcing"
-	case p.lease.Clogged() && (s.Gate == "" || s.Gate == "buffer-full"):
+	case p.lease.BackPressured() && (s.Gate == "" || s.Gate == "buffer-full"):
 		s.Gate = "back-pressure"
 	}
 	return s
@@ -80,7 +81,7 @@ func (l *Loop) partitionStatus(p *partition) events.PartitionStatus {
 
 // notReady says why the consumer should get no traffic, or returns "".
 func (l *Loop) notReady(member membership.Status) string {
-	running := func(sub *subscription) bool { return sub.phase == events.PhaseRunning }
+	running := func(sub *subscription) bool { return sub.phase == feed.PhaseRunning }
 	switch {
 	case l.closing != nil:
 		return "the consumer is closing"

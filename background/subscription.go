@@ -11,6 +11,7 @@ import (
 	"github.com/kloop/kloop/fetcher"
 	"github.com/kloop/kloop/internal/backoff"
 	"github.com/kloop/kloop/internal/fault"
+	"github.com/kloop/kloop/internal/feed"
 	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/membership"
 )
@@ -20,7 +21,7 @@ var errMixed = errors.New("kloop: Assign cannot share a consumer with Subscribe 
 // subscription is the loop's end of a feed.
 type subscription struct {
 	events.Subscribe
-	phase events.Phase
+	phase feed.Phase
 	share *fetcher.Share
 	// baseline is each topic as it was at Subscribe; what came later is fresh.
 	baseline map[string]topicShape
@@ -48,15 +49,15 @@ type topicShape struct {
 }
 
 // wants reports whether the subscription takes new partitions.
-func (s *subscription) wants() bool { return s.phase < events.PhaseEnding && !s.withdrawn }
+func (s *subscription) wants() bool { return s.phase < feed.PhaseEnding && !s.withdrawn }
 
 func (s *subscription) names(topic string) bool {
 	_, found := slices.BinarySearch(s.Topics, topic)
 	return found
 }
 
-func (l *Loop) subscription(feed *events.Feed) *subscription {
-	if i := slices.IndexFunc(l.subs, func(s *subscription) bool { return s.Feed == feed }); i >= 0 {
+func (l *Loop) subscription(f *feed.Feed) *subscription {
+	if i := slices.IndexFunc(l.subs, func(s *subscription) bool { return s.Feed.Feed == f }); i >= 0 {
 		return l.subs[i]
 	}
 	return nil
@@ -79,11 +80,11 @@ func (l *Loop) owner(topic string) (owner *subscription) {
 // onSubscribe waits for a broker's answer before it starts the subscription.
 func (l *Loop) onSubscribe(e events.Subscribe) {
 	if err := l.admit(e.Selection); err != nil {
-		e.Fail(err)
+		e.Done(err)
 		return
 	}
-	q := l.newQuery(e.Topics, e.Abandoned, e.Fail)
-	q.all, q.feed = e.Match != nil, e.Feed
+	q := l.newQuery(e.Topics, e.Abandoned, e.Done)
+	q.all, q.feed = e.Match != nil, e.Feed.Feed
 	q.onMetadata = func() {
 		err := errors.Join(l.admit(e.Selection), l.refusedTopic(e.Topics))
 		if err == nil {
@@ -111,7 +112,7 @@ func (l *Loop) admit(sel events.Selection) error {
 		}
 	}
 	for _, sub := range l.subs {
-		if i := slices.IndexFunc(sel.Topics, sub.names); i >= 0 && sub.phase < events.PhaseEnding {
+		if i := slices.IndexFunc(sel.Topics, sub.names); i >= 0 && sub.phase < feed.PhaseEnding {
 			return &fault.Topic{Topic: sel.Topics[i], Err: errors.New("another subscription has it; read that one, or Unsubscribe it first")}
 		}
 	}
@@ -192,9 +193,9 @@ func sortedSet(names []string) []string {
 }
 
 func (l *Loop) onStop(e events.Stop) {
-	defer e.Fail(nil)
+	defer e.Done(nil)
 	sub := l.subscription(e.Feed)
-	if sub == nil || sub.phase != events.PhaseRunning {
+	if sub == nil || sub.phase != feed.PhaseRunning {
 		return
 	}
 	for _, p := range l.partitionsOf(sub) {
@@ -203,11 +204,11 @@ func (l *Loop) onStop(e events.Stop) {
 			p.limits.shorten(within(l.now, l.cfg.CloseTimeout))
 		}
 	}
-	l.setPhase(sub, events.PhaseStopped)
+	l.setPhase(sub, feed.PhaseStopped)
 }
 
 // setPhase moves a subscription on. Its leases must have been halted.
-func (l *Loop) setPhase(sub *subscription, phase events.Phase) {
+func (l *Loop) setPhase(sub *subscription, phase feed.Phase) {
 	sub.phase = phase
 	l.fetcher.RemoveShare(sub.share)
 	sub.Feed.SetPhase(phase)
@@ -231,7 +232,7 @@ func (l *Loop) onUnsubscribe(e events.Unsubscribe) {
 // end starts a subscription's revocation, for Unsubscribe and Close alike. A
 // second call joins the first.
 func (l *Loop) end(sub *subscription, by limits) {
-	if sub.phase >= events.PhaseEnding {
+	if sub.phase >= feed.PhaseEnding {
 		return
 	}
 	sub.limits = by
@@ -241,7 +242,7 @@ func (l *Loop) end(sub *subscription, by limits) {
 	// OnRevoked is queued before anyone can see the phase, and so is never missed
 	// by a reader on its way out.
 	l.movePartitions()
-	l.setPhase(sub, events.PhaseEnding)
+	l.setPhase(sub, feed.PhaseEnding)
 	l.coord.press(l.now, by)
 	l.commits.Hurry()
 	l.subscriptionsChanged()
@@ -268,7 +269,7 @@ func (l *Loop) endSubscriptions() {
 }
 
 func (l *Loop) released(sub *subscription) bool {
-	return sub.phase == events.PhaseEnding && sub.owned == 0 && (sub.awaited == 0 || !l.now.Before(l.cutTime(sub, sub.limits)))
+	return sub.phase == feed.PhaseEnding && sub.owned == 0 && (sub.awaited == 0 || !l.now.Before(l.cutTime(sub, sub.limits)))
 }
 
 func (l *Loop) mayFinish(sub *subscription) bool {
@@ -291,10 +292,10 @@ func (l *Loop) mayFinish(sub *subscription) bool {
 
 func (l *Loop) finish(sub *subscription) {
 	l.subs = slices.DeleteFunc(l.subs, func(s *subscription) bool { return s == sub })
-	if l.closing == nil && !slices.ContainsFunc(l.subs, func(s *subscription) bool { return s.phase == events.PhaseEnding }) {
+	if l.closing == nil && !slices.ContainsFunc(l.subs, func(s *subscription) bool { return s.phase == feed.PhaseEnding }) {
 		l.coord.relax()
 	}
-	l.setPhase(sub, events.PhaseEnded)
+	l.setPhase(sub, feed.PhaseEnded)
 	sub.Feed.Result.Set(errors.Join(sub.errs...))
 	l.subscriptionsChanged()
 }
@@ -302,18 +303,18 @@ func (l *Loop) finish(sub *subscription) {
 func (l *Loop) wakeSubscriptions(alarm *backoff.Alarm) {
 	for _, sub := range l.subs {
 		switch sub.phase {
-		case events.PhaseRunning:
+		case feed.PhaseRunning:
 			alarm.Add(l.watchAt(sub))
 			alarm.Add(sub.shedAt)
 			if sub.ToEnd {
 				alarm.Add(l.changedAt.Add(settleTime))
 			}
-		case events.PhaseEnding:
+		case feed.PhaseEnding:
 			alarm.Add(l.cutTime(sub, sub.limits))
 			if !sub.releasedAt.IsZero() {
 				alarm.Add(l.leaveDeadline(sub.limits, sub.releasedAt))
 			}
-		case events.PhaseStopped, events.PhaseEnded:
+		case feed.PhaseStopped, feed.PhaseEnded:
 		}
 	}
 }

@@ -65,14 +65,16 @@ func (l *Loop) onBeginTxn(e events.BeginTxn) error {
 }
 
 func (l *Loop) onEndTxn(e events.EndTxn) {
-	defer e.Fail(nil)
+	defer e.Done(nil)
 	for _, span := range e.Spans {
 		p := l.tenant(span.Lease)
 		if p == nil {
 			continue
 		}
 		if p.inTxn = false; e.Outcome == events.TxnCommitted {
-			span.Lease.Mark(span.End.Offset)
+			if p.lease.Lease == span.Lease {
+				p.lease.Mark(span.End.Offset)
+			}
 			p.commit.Committed = span.End
 			p.collect()
 		} else {

@@ -1,6 +1,6 @@
 // Package events holds the messages between the application's goroutines and
-// the background loop, and the queues and mailboxes that carry them. It decides
-// nothing.
+// the background loop, and the queue that carries them. What the two sides share
+// besides messages is in internal/lease and internal/feed.
 //
 // It is not API: it may change in any release.
 package events
@@ -11,7 +11,10 @@ import (
 
 	"github.com/IBM/sarama"
 
+	"github.com/kloop/kloop/internal/await"
+	"github.com/kloop/kloop/internal/feed"
 	"github.com/kloop/kloop/internal/kafka"
+	"github.com/kloop/kloop/internal/lease"
 )
 
 // Event is a message to the loop.
@@ -50,24 +53,14 @@ func (r Reply[T]) Send(value T, err error) {
 	}
 }
 
-// Fail answers with an error, or with the zero value if err is nil.
-func (r Reply[T]) Fail(err error) {
+// Done answers with the zero value and err, which is nil for success.
+func (r Reply[T]) Done(err error) {
 	var zero T
 	r.Send(zero, err)
 }
 
 // Abandoned reports whether the caller has left.
-func (r Reply[T]) Abandoned() bool { return IsClosed(r.Gone) }
-
-// IsClosed reports whether ch is closed, without waiting.
-func IsClosed(ch <-chan struct{}) bool {
-	select {
-	case <-ch:
-		return true
-	default:
-		return false
-	}
-}
+func (r Reply[T]) Abandoned() bool { return await.IsClosed(r.Gone) }
 
 // None is the value of an answer that is only an error.
 type None = struct{}
@@ -84,7 +77,7 @@ type Selection struct {
 type Subscribe struct {
 	Reply[None]
 	Selection
-	Feed                  *Feed
+	Feed                  *feed.Writer
 	ManualMarks, ToEnd    bool
 	HasRevoked, HasOnLost bool // whether the listener has these callbacks
 }
@@ -92,14 +85,14 @@ type Subscribe struct {
 // Stop ends a subscription's stream.
 type Stop struct {
 	Reply[None]
-	Feed *Feed
+	Feed *feed.Feed
 }
 
 // Unsubscribe starts a subscription's end. It is answered at once with the time
 // until which readers are waited for; Feed.Result gives the outcome.
 type Unsubscribe struct {
 	Reply[time.Time]
-	Feed *Feed
+	Feed *feed.Feed
 }
 
 // LeaveOnClose starts the close sequence, or shortens it. It is answered as
@@ -116,7 +109,7 @@ type Hurry struct{ Message }
 // Commit commits all that is done. It fails if one of Leases has been taken away.
 type Commit struct {
 	Reply[None]
-	Leases []*Lease
+	Leases []*lease.Lease
 }
 
 // CommitOffsets replaces what is done, and commits it.
@@ -147,7 +140,7 @@ type Pause struct {
 
 // Leases asks for the leases of owned partitions; with no Partitions, of all.
 type Leases struct {
-	Reply[[]*Lease]
+	Reply[[]*lease.Lease]
 	Partitions []kafka.TopicPartition
 }
 
@@ -171,12 +164,12 @@ type GetStatus struct{ Reply[Status] }
 // been taken away.
 type GroupMetadata struct {
 	Reply[*sarama.ConsumerGroupMetadata]
-	Leases []*Lease
+	Leases []*lease.Lease
 }
 
 // TxnSpan is the part of a partition that a transaction covers.
 type TxnSpan struct {
-	Lease *Lease
+	Lease *lease.Lease
 	First int64
 	End   kafka.Checkpoint
 	// Stored is the group's offset before the transaction, or -1. The loop sets it
@@ -211,25 +204,31 @@ type EndTxn struct {
 // CallbackDone says that a callback has ended, in whatever way.
 type CallbackDone struct {
 	Message
-	Callback *Callback
+	Callback *feed.Callback
 	Err      error
 }
 
-// Present is a reader's answer to Feed.Probe.
-type Present struct {
+// ReaderAlive is a reader's answer to a probe.
+type ReaderAlive struct {
 	Message
-	Feed *Feed
+	Feed *feed.Feed
 }
 
 // Unreadable says that a reader could not decode a chunk.
 type Unreadable struct {
 	Message
-	Lease *Lease
+	Lease *lease.Lease
 	Err   error
 }
 
-// Unclogged says that Run has room for a lease's records again.
-type Unclogged struct {
+// CapacityAvailable says that Run has room for a lease's records again.
+type CapacityAvailable struct {
 	Message
-	Lease *Lease
+	Lease *lease.Lease
 }
+
+// ChunkRead says that a reader has finished with a chunk. Its only field is a
+// pointer, so posting it allocates nothing.
+type ChunkRead struct{ Chunk *feed.Chunk }
+
+func (ChunkRead) event() {}

@@ -1,3 +1,5 @@
+// Package offsets decides what gets committed. Its types have no goroutine, lock,
+// clock or socket.
 package offsets
 
 import (

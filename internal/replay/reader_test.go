@@ -4,25 +4,28 @@ import (
 	"errors"
 
 	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/feed"
+	"github.com/kloop/kloop/internal/lease"
 	"github.com/kloop/kloop/tests/history"
 )
 
 // reader is the application's side of the feed, a step at a time.
 type reader struct {
-	feed      *events.Feed
-	leases    map[*events.Lease]int64
+	writer    *feed.Writer
+	feed      *feed.Reader
+	leases    map[*lease.Progress]int64
 	announced [partitions]bool
 
 	holding *history.Event
-	lease   *events.Lease // of holding
+	lease   *lease.Progress // of holding
 
-	calling *events.Callback
+	calling *feed.Callback
 	told    []history.Partition // by calling
 }
 
-var callbackOps = map[events.CallbackKind]history.Op{
-	events.OnAssigned: history.OnAssigned, events.OnRevoked: history.OnRevoked,
-	events.OnLost: history.OnLost, events.OnGap: history.OnGap,
+var callbackOps = map[feed.CallbackKind]history.Op{
+	feed.OnAssigned: history.OnAssigned, feed.OnRevoked: history.OnRevoked,
+	feed.OnLost: history.OnLost, feed.OnGap: history.OnGap,
 }
 
 // read takes one step, and reports whether there was one to take.
@@ -37,8 +40,8 @@ func (r *run) read() bool {
 		r.holding = nil
 	case r.calling != nil:
 		r.endCallback()
-	case r.feed.Look().Probed:
-		r.port.Post(events.Present{Feed: r.feed})
+	case r.feed.TakeState().Probed:
+		r.port.Post(events.ReaderAlive{Feed: &r.feed.Feed})
 	case len(callbacks) > 0:
 		r.beginCallback(callbacks[0])
 	default:
@@ -48,11 +51,11 @@ func (r *run) read() bool {
 }
 
 func (r *run) take() bool {
-	c := r.feed.NextChunk()
+	lease, c := r.feed.NextChunk()
 	if c == nil {
 		return false
 	}
-	lease, cursor := c.Lease, &c.Lease.Cursor
+	cursor := &lease.Cursor
 	if !cursor.Started {
 		cursor.Started, cursor.Next = true, c.From
 		r.leases[lease] = int64(len(r.leases) + 1)
@@ -63,8 +66,8 @@ func (r *run) take() bool {
 			lease.Pass(cursor.LastEnd, c.End)
 		}
 		r.feed.Finish(c)
-		r.port.PostLazy(c)
-		r.port.Nudge()
+		r.port.Enqueue(events.ChunkRead{Chunk: c})
+		r.port.WakeIfStarved()
 		return true
 	}
 	r.lease = lease
@@ -76,20 +79,20 @@ func (r *run) take() bool {
 	return true
 }
 
-func (r *run) beginCallback(cb *events.Callback) {
+func (r *run) beginCallback(cb *feed.Callback) {
 	r.feed.Claim(cb)
 	r.calling, r.told = cb, nil
 	for _, tp := range cb.Partitions {
-		if cb.Kind == events.OnAssigned || r.announced[tp.Partition] {
+		if cb.Kind == feed.OnAssigned || r.announced[tp.Partition] {
 			r.told = append(r.told, name(tp.Partition))
 		}
-		r.announced[tp.Partition] = r.announced[tp.Partition] && cb.Kind == events.OnGap
+		r.announced[tp.Partition] = r.announced[tp.Partition] && cb.Kind == feed.OnGap
 	}
 	if len(r.told) == 0 {
 		return
 	}
 	e := history.Event{Kind: history.Call, G: 1, Op: callbackOps[cb.Kind], Partitions: r.told}
-	if cb.Kind == events.OnGap {
+	if cb.Kind == feed.OnGap {
 		e.Partition, e.Partitions, e.Offset, e.End = r.told[0], nil, cb.Gap.From, cb.Gap.To
 	}
 	r.reach(string(e.Op))
@@ -113,7 +116,7 @@ func (r *run) endCallback() {
 		r.record(end)
 	}
 	for _, p := range r.told {
-		r.announced[p.Index] = r.announced[p.Index] || cb.Kind == events.OnAssigned && err == nil
+		r.announced[p.Index] = r.announced[p.Index] || cb.Kind == feed.OnAssigned && err == nil
 	}
 	r.port.Post(events.CallbackDone{Callback: cb, Err: err})
 }

@@ -11,7 +11,9 @@ import (
 
 	"github.com/kloop/kloop/background"
 	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/feed"
 	"github.com/kloop/kloop/internal/kafka"
+	"github.com/kloop/kloop/internal/lease"
 	"github.com/kloop/kloop/internal/notify"
 	"github.com/kloop/kloop/tests/history"
 )
@@ -53,7 +55,8 @@ func newRun(t *testing.T, seed uint64, reached map[string]int) *run {
 	}
 	r.port = events.NewPort(notify.New(cfg.Logger, nil))
 	r.loop = background.NewLoop(cfg, r.port, r)
-	r.feed, r.leases = events.NewFeed(r.port), map[*events.Lease]int64{}
+	r.writer, r.feed = feed.New(lease.Owner{}, &r.port.Changed)
+	r.leases = map[*lease.Progress]int64{}
 	return r
 }
 
@@ -215,7 +218,7 @@ func (r *run) play() {
 	faulty := r.faulty
 	r.faulty = false
 	subscribed := events.NewReply[events.None](nil)
-	r.port.Post(events.Subscribe{Reply: subscribed, Selection: events.Selection{Topics: []string{topic}}, Feed: r.feed, HasRevoked: true, HasOnLost: true})
+	r.port.Post(events.Subscribe{Reply: subscribed, Selection: events.Selection{Topics: []string{topic}}, Feed: r.writer, HasRevoked: true, HasOnLost: true})
 	r.until(time.Minute, func() bool { return len(subscribed.C) > 0 })
 	r.record(history.Event{Kind: history.Call, G: 1, Op: history.Read})
 	if r.faulty = faulty; faulty {
@@ -226,12 +229,12 @@ func (r *run) play() {
 	switch r.rand.IntN(4) {
 	case 0:
 		r.call(history.Event{Op: history.Stop}, func(reply events.Reply[events.None]) events.Event {
-			return events.Stop{Reply: reply, Feed: r.feed}
+			return events.Stop{Reply: reply, Feed: &r.feed.Feed}
 		})
 		r.churn(100)
 	case 1:
 		r.reach("Unsubscribe")
-		r.port.Post(events.Unsubscribe{Reply: events.NewReply[time.Time](nil), Feed: r.feed})
+		r.port.Post(events.Unsubscribe{Reply: events.NewReply[time.Time](nil), Feed: &r.feed.Feed})
 		r.churn(r.rand.IntN(40))
 	case 2:
 		r.settle()

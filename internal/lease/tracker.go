@@ -1,18 +1,16 @@
-// Package offsets decides what is done and what gets committed. Its types have
-// no goroutine, lock, clock or socket.
-package offsets
+package lease
 
 import "slices"
 
-// Tracker follows what is done on one lease.
+// tracker follows what is done on one lease.
 //
 // A record stands for the span from the end of the record that was delivered
 // before it (0 for the first) to its own end. Spans therefore touch even across
 // compacted offsets and transaction markers, and nothing has to be stored for a
 // record until it is finished out of turn.
-type Tracker struct {
-	// Quiet keeps done at 0 until a record is finished, as after a Seek.
-	Quiet bool
+type tracker struct {
+	// NoCommitUntilMarked keeps done at 0 until a record is finished, as after a Seek.
+	NoCommitUntilMarked bool
 
 	done   int64
 	floor  int64 // where done stood before Replace moved it back
@@ -22,24 +20,24 @@ type Tracker struct {
 }
 
 // Done is the offset before which all is done, or 0 if nothing is.
-func (t *Tracker) Done() int64 { return t.done }
+func (t *tracker) Done() int64 { return t.done }
 
-func (t *Tracker) reach() int64 { return max(t.done, t.floor) }
+func (t *tracker) reach() int64 { return max(t.done, t.floor) }
 
 // Mark finishes everything before end.
-func (t *Tracker) Mark(end int64) {
+func (t *tracker) Mark(end int64) {
 	t.done = max(t.done, end)
 	for len(t.acked) > 0 && t.acked[0].from <= t.reach() {
 		t.done = max(t.done, t.acked[0].end)
 		t.acked.dropBelow(t.done)
 	}
-	if t.done >= t.tail.from && (t.done > 0 || !t.Quiet) {
+	if t.done >= t.tail.from && (t.done > 0 || !t.NoCommitUntilMarked) {
 		t.done, t.tail = max(t.done, t.tail.end), span{}
 	}
 }
 
 // Ack finishes one record's span.
-func (t *Tracker) Ack(from, end int64) {
+func (t *tracker) Ack(from, end int64) {
 	if from <= t.reach() {
 		t.Mark(end)
 	} else if from < end {
@@ -49,29 +47,29 @@ func (t *Tracker) Ack(from, end int64) {
 
 // Pass says that there is no record between from, the end of the last one
 // delivered, and end. Done moves on to end as soon as it reaches from.
-func (t *Tracker) Pass(from, end int64) {
+func (t *tracker) Pass(from, end int64) {
 	t.tail = span{from, end}
 	t.Mark(0)
 }
 
 // Replace sets done, backwards too. Records that were delivered, up to taken,
 // and finished stay finished, so a later Ack still joins up with them.
-func (t *Tracker) Replace(done, taken int64) {
+func (t *tracker) Replace(done, taken int64) {
 	t.floor, t.done = min(t.reach(), taken), done
 }
 
 // Unread says that a record's span went back to the queue undelivered.
-func (t *Tracker) Unread(from, end int64) { t.unread.add(span{from, end}) }
+func (t *tracker) Unread(from, end int64) { t.unread.add(span{from, end}) }
 
 // Retake takes the oldest unread record, which ends at end, from the queue. It
 // reports whether the record still has to be delivered.
-func (t *Tracker) Retake(end int64) bool {
+func (t *tracker) Retake(end int64) bool {
 	t.unread.dropBelow(end)
 	return end > t.reach() && !t.acked.has(end-1)
 }
 
 // Next is where delivery goes on: at the oldest unread span, or else at taken.
-func (t *Tracker) Next(taken int64) int64 {
+func (t *tracker) Next(taken int64) int64 {
 	if len(t.unread) > 0 {
 		return max(t.unread[0].from, min(t.reach(), taken))
 	}
@@ -80,7 +78,7 @@ func (t *Tracker) Next(taken int64) int64 {
 
 // Unfinished counts the offsets from start to end that are delivered but not
 // done, and gives the first of them, or -1.
-func (t *Tracker) Unfinished(start, end int64) (count, oldest int64) {
+func (t *tracker) Unfinished(start, end int64) (count, oldest int64) {
 	covered := t.acked
 	if len(t.unread) > 0 {
 		covered = slices.Clone(covered)

@@ -1,16 +1,13 @@
-package offsets
+package lease
 
 import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
-	"go.uber.org/goleak"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
-
 func TestMemoryGrowsWithHolesNotWithAcks(t *testing.T) {
-	var tracker Tracker
+	var tracker tracker
 	// Every third offset is compacted away. Two records stay unfinished.
 	const last = 300_000
 	from := int64(0)
@@ -34,7 +31,7 @@ func TestMemoryGrowsWithHolesNotWithAcks(t *testing.T) {
 }
 
 func TestAcksJoinUpAfterDoneWasMovedBack(t *testing.T) {
-	var tracker Tracker
+	var tracker tracker
 	tracker.Mark(10)
 	tracker.Replace(3, 12)
 	tracker.Ack(11, 12)
@@ -44,7 +41,7 @@ func TestAcksJoinUpAfterDoneWasMovedBack(t *testing.T) {
 }
 
 func TestDoneThatWentForwardAndBackCoversNoLaterRecord(t *testing.T) {
-	var tracker Tracker
+	var tracker tracker
 	tracker.Mark(50)
 	tracker.Replace(1000, 50)
 	tracker.Replace(50, 50)

@@ -1,4 +1,4 @@
-package events_test
+package lease
 
 import (
 	"context"
@@ -12,7 +12,6 @@ import (
 	"go.uber.org/goleak"
 	"pgregory.net/rapid"
 
-	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/kafka"
 )
@@ -24,13 +23,20 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m)
 }
 
-func newLease(tenure context.Context, quiet bool) *events.Lease {
-	return events.NewLease(tenure, events.NewFeed(events.NewPort(nil)), kafka.TopicPartition{Topic: "t"}, true, quiet)
+func newLease(tenure context.Context, quiet bool) handles {
+	control, progress := New(tenure, Config{TopicPartition: kafka.TopicPartition{Topic: "t"}, Manual: true, NoCommitUntilMarked: quiet}, func(*Lease) {})
+	return handles{progress, control}
+}
+
+// handles is both sides of a lease.
+type handles struct {
+	*Progress
+	loop *Control
 }
 
 // spell is a lease beside a plain model of it: a flag for each delivered record.
 type spell struct {
-	lease   *events.Lease
+	lease   handles
 	quiet   bool
 	start   int64
 	records []*record
@@ -83,13 +89,13 @@ func TestDoneStopsAtTheFirstUnfinishedRecord(t *testing.T) {
 		defer func() { endTenure() }()
 		begin := func(quiet bool) {
 			cur = &spell{lease: newLease(tenure, quiet), quiet: quiet, start: rapid.Int64Range(0, 50).Draw(t, "start")}
-			cur.lease.Begin(cur.start)
+			cur.lease.loop.Begin(cur.start)
 			spells = append(spells, cur)
 		}
 		regrant := func(*rapid.T) {
 			endTenure()
 			for _, s := range spells {
-				s.lease.End()
+				s.lease.loop.End()
 				s.ended = fault.ErrNotAssigned
 			}
 			tenure, endTenure = context.WithCancel(context.Background())
@@ -134,7 +140,7 @@ func TestDoneStopsAtTheFirstUnfinishedRecord(t *testing.T) {
 				cur.lease.Pass(cur.lastEnd(), cur.passed)
 			},
 			"seek": func(*rapid.T) {
-				cur.lease.End()
+				cur.lease.loop.End()
 				cur.ended = fault.ErrSeeked
 				begin(true)
 			},
@@ -151,7 +157,7 @@ func TestDoneStopsAtTheFirstUnfinishedRecord(t *testing.T) {
 							unfinished++
 						}
 					}
-					counted := s.lease.Progress(s.lease.Taken()).Unfinished
+					counted := s.lease.Snapshot(s.lease.Taken()).Unfinished
 					require.GreaterOrEqual(t, counted, unfinished)
 					require.Equal(t, unfinished == 0, counted == 0)
 				}
@@ -174,7 +180,7 @@ func TestAcceptedMarksAreNeverLost(t *testing.T) {
 			}
 		})
 		<-running
-		lease.End()
+		lease.loop.End()
 		collected := lease.Done()
 		wg.Wait()
 		require.Equal(t, accepted.Load(), collected)
