@@ -7,6 +7,7 @@ import (
 
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/feed"
+	"github.com/kloop/kloop/internal/goroutine"
 	"github.com/kloop/kloop/internal/kafka"
 )
 
@@ -42,7 +43,7 @@ func (s *Subscription) nextCallback(free func([]kafka.TopicPartition) bool) *fee
 
 // claim makes id the caller of cb, unless the loop has withdrawn it. The caller
 // holds client.mu, and has seen that no callback is running.
-func (s *Subscription) claim(id goroutineID, cb *feed.Callback) bool {
+func (s *Subscription) claim(id goroutine.ID, cb *feed.Callback) bool {
 	if !s.feed.Claim(cb) {
 		return false
 	}

@@ -16,6 +16,7 @@ import (
 
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/fault"
+	"github.com/kloop/kloop/internal/goroutine"
 	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/lease"
 )
@@ -40,7 +41,7 @@ type Client struct {
 	// is taken once for a read or a callback, never for a record.
 	mu     sync.Mutex
 	subs   []*Subscription
-	frames map[goroutineID][]*frame // outermost first
+	frames map[goroutine.ID][]*frame // outermost first
 	closed verdict
 }
 
@@ -49,7 +50,7 @@ var lastID atomic.Uint64
 
 // NewClient returns a client of the loop behind port.
 func NewClient(port *events.Port, cfg Config) *Client {
-	return &Client{id: lastID.Add(1), port: port, cfg: cfg, frames: map[goroutineID][]*frame{}}
+	return &Client{id: lastID.Add(1), port: port, cfg: cfg, frames: map[goroutine.ID][]*frame{}}
 }
 
 // admit fails a call that should not start.

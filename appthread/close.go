@@ -7,6 +7,7 @@ import (
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/await"
 	"github.com/kloop/kloop/internal/feed"
+	"github.com/kloop/kloop/internal/goroutine"
 	"github.com/kloop/kloop/internal/kafka"
 )
 
@@ -109,7 +110,7 @@ func (s *Subscription) unsubscribe(ctx context.Context, hears bool) error {
 type waiter struct {
 	client *Client
 	ctx    context.Context
-	id     goroutineID
+	id     goroutine.ID
 	frame  frame
 	subs   []*Subscription
 	result *await.Outcome
@@ -120,7 +121,7 @@ type waiter struct {
 func (c *Client) newWaiter(ctx context.Context, result *await.Outcome, readersBy time.Time) *waiter {
 	now := time.Now()
 	grace := min(c.cfg.PollGrace, readersBy.Sub(now)/4*3)
-	return &waiter{client: c, ctx: ctx, id: currentGoroutine(), result: result, graceEnd: now.Add(grace)}
+	return &waiter{client: c, ctx: ctx, id: goroutine.Current(), result: result, graceEnd: now.Add(grace)}
 }
 
 // outlast waits for the result whatever happens: the end of ctx only hurries the

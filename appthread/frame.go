@@ -3,6 +3,8 @@ package appthread
 import (
 	"context"
 	"slices"
+
+	"github.com/kloop/kloop/internal/goroutine"
 )
 
 // frame is a call that is running the application's code: a read, or a Close or
@@ -13,9 +15,9 @@ type frame struct {
 	closeDue, unsubscribeDue bool
 }
 
-func (c *Client) push(id goroutineID, f *frame) { c.frames[id] = append(c.frames[id], f) }
+func (c *Client) push(id goroutine.ID, f *frame) { c.frames[id] = append(c.frames[id], f) }
 
-func (c *Client) pop(id goroutineID, f *frame) {
+func (c *Client) pop(id goroutine.ID, f *frame) {
 	c.frames[id] = slices.DeleteFunc(c.frames[id], func(other *frame) bool { return other == f })
 	if len(c.frames[id]) == 0 {
 		delete(c.frames, id)
@@ -23,7 +25,7 @@ func (c *Client) pop(id goroutineID, f *frame) {
 }
 
 // frameOf returns the frame in which a goroutine is serving s, or nil.
-func (c *Client) frameOf(id goroutineID, s *Subscription) *frame {
+func (c *Client) frameOf(id goroutine.ID, s *Subscription) *frame {
 	for _, f := range c.frames[id] {
 		if f.sub == s {
 			return f

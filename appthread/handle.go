@@ -66,7 +66,7 @@ func (d *dispatcher) handle(t *turn, r *Record) (outcome, error) {
 			return outcomeFailed, err
 		}
 	}
-	r.lease.Ack(r.begin(), r.end()) // refused if the lease has ended; the next owner repeats it
+	r.lease.Ack(r.from, r.end()) // refused if the lease has ended; the next owner repeats it
 	return outcomeDone, nil
 }
 

@@ -7,6 +7,7 @@ import (
 
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/fault"
+	"github.com/kloop/kloop/internal/goroutine"
 	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/lease"
 )
@@ -34,7 +35,7 @@ func (c *Client) vet(r *Record) error {
 		return errZeroRecord
 	case r.lease.Owner.Consumer != c.id:
 		return r.lease.Fault(r.Offset, fault.ErrNotAssigned)
-	case r.Offset < r.begin() || r.Offset >= r.lease.Taken():
+	case r.Offset < r.from || r.Offset >= r.lease.Taken():
 		return r.lease.Fault(r.Offset, errChanged)
 	}
 	return nil
@@ -53,8 +54,8 @@ func (c *Client) finish(recs []Record, ack bool) error {
 			refused.misuse = err
 		case ack && !r.lease.Manual:
 			refused.misuse = fault.ErrAutoMarks
-		case ack || r.solo():
-			if !r.lease.Ack(r.begin(), r.end()) {
+		case ack || r.ackOnly:
+			if !r.lease.Ack(r.from, r.end()) {
 				refused.add(r)
 			}
 		case !r.lease.Mark(r.end()):
@@ -142,7 +143,7 @@ func (c *Client) Drain(ctx context.Context, tps []kafka.TopicPartition) error {
 	for i, ls := range leases {
 		targets[i] = ls.Taken()
 	}
-	id := currentGoroutine()
+	id := goroutine.Current()
 	for i, ls := range leases {
 		if err := c.drain(ctx, id, ls, targets[i]); err != nil {
 			return err
@@ -151,7 +152,7 @@ func (c *Client) Drain(ctx context.Context, tps []kafka.TopicPartition) error {
 	return nil
 }
 
-func (c *Client) drain(ctx context.Context, id goroutineID, ls *lease.Lease, upTo int64) error {
+func (c *Client) drain(ctx context.Context, id goroutine.ID, ls *lease.Lease, upTo int64) error {
 	defer ls.Watch()()
 	for {
 		changed := ls.Changed()
@@ -174,7 +175,7 @@ func (c *Client) drain(ctx context.Context, id goroutineID, ls *lease.Lease, upT
 
 // holds reports whether a goroutine has records of a feed in hand, which can
 // become done only after it has moved on.
-func (c *Client) holds(id goroutineID, owner lease.Owner) bool {
+func (c *Client) holds(id goroutine.ID, owner lease.Owner) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, s := range c.subs {

@@ -8,6 +8,7 @@ import (
 	"github.com/kloop/kloop/internal/await"
 	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/feed"
+	"github.com/kloop/kloop/internal/goroutine"
 	"github.com/kloop/kloop/internal/kafka"
 )
 
@@ -16,7 +17,7 @@ type reader struct {
 	*Subscription
 	ctx   context.Context
 	done  <-chan struct{}
-	id    goroutineID
+	id    goroutine.ID
 	frame frame
 	// late is set if Close had finished before the read began.
 	late bool
@@ -38,7 +39,7 @@ const (
 // enter makes the caller the subscription's reader, until exit.
 func (s *Subscription) enter(ctx context.Context) (*reader, error) {
 	c := s.client
-	r := &reader{Subscription: s, ctx: ctx, done: ctx.Done(), id: currentGoroutine(), frame: frame{sub: s}, late: c.port.Result.IsSet()}
+	r := &reader{Subscription: s, ctx: ctx, done: ctx.Done(), id: goroutine.Current(), frame: frame{sub: s}, late: c.port.Result.IsSet()}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if s.reading || s.caller == r.id {

@@ -14,21 +14,14 @@ type Record struct {
 // Receipt ties a record to the lease that delivered it.
 type Receipt struct {
 	lease *lease.Progress
-	// from is where the record's span begins; see the tracker in internal/lease. Run stores its
-	// complement, which makes a Mark cover the record alone.
+	// from is the end of the record that was delivered before this one. Finishing
+	// the record finishes every offset from there on.
 	from int64
+	// ackOnly makes a Mark cover this record alone. Run sets it.
+	ackOnly bool
 }
 
 func (r *Record) end() int64 { return r.Offset + 1 }
-
-func (r *Record) begin() int64 {
-	if r.solo() {
-		return ^r.from
-	}
-	return r.from
-}
-
-func (r *Record) solo() bool { return r.from < 0 }
 
 // size is what the record counts against the budget.
 func (r *Record) size() int {

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/kloop/kloop/internal/goroutine"
 	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/lease"
 )
@@ -122,7 +123,7 @@ func (d *dispatcher) fill() bool {
 			d.tasks = d.tasks[:len(d.tasks)-1]
 			break
 		}
-		t.from, t.buf = ^t.from, src.backing()
+		t.ackOnly, t.buf = true, src.backing()
 		t.buf.Retain()
 		if bytes -= t.size(); bytes <= 0 {
 			break
@@ -146,7 +147,7 @@ func (d *dispatcher) refill() {
 		}
 		var holes []task
 		for t, begun := (task{}), d.sched.begun(ls); d.source.replayBefore(ls, begun, &t.Record); {
-			t.from = ^t.from
+			t.ackOnly = true
 			holes = append(holes, t)
 		}
 		d.sched.admit(ls, holes)
@@ -167,7 +168,7 @@ type handlerPanic struct{ value any }
 func (*handlerPanic) Error() string { return "kloop: a handler panicked" }
 
 func (d *dispatcher) work() (err error) {
-	c, id := d.client, currentGoroutine()
+	c, id := d.client, goroutine.Current()
 	c.mu.Lock()
 	c.push(id, &d.frame)
 	c.mu.Unlock()

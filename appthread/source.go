@@ -114,7 +114,7 @@ func (s *source) take(ls *lease.Progress, r *Record) bool {
 			return false
 		}
 		cursor, end := &ls.Cursor, r.end()
-		r.Topic, r.Partition, r.Receipt = ls.Topic, ls.Partition, Receipt{ls, cursor.LastEnd}
+		r.Topic, r.Partition, r.Receipt = ls.Topic, ls.Partition, Receipt{lease: ls, from: cursor.LastEnd}
 		cursor.Next, cursor.LastEnd = end, end
 		ls.Take(end)
 		s.count++
@@ -235,7 +235,8 @@ func (s *source) unread(recs ...Record) {
 		if r.lease.Gate()&lease.Ended != 0 {
 			continue
 		}
-		if r.from = r.begin(); s.scratch.Reuse {
+		r.ackOnly = false
+		if s.scratch.Reuse {
 			r = r.Clone()
 		}
 		if s.redo == nil {

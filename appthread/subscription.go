@@ -6,6 +6,7 @@ import (
 
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/feed"
+	"github.com/kloop/kloop/internal/goroutine"
 	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/lease"
 )
@@ -30,9 +31,9 @@ type Subscription struct {
 
 	// Guarded by client.mu.
 	reading bool
-	holder  goroutineID // holds a polled batch
-	caller  goroutineID // is running a callback
-	orphans []error     // of callbacks whose goroutine has no result of its own
+	holder  goroutine.ID // holds a polled batch
+	caller  goroutine.ID // is running a callback
+	orphans []error      // of callbacks whose goroutine has no result of its own
 	ended   verdict
 	heard   bool // Close need not repeat ended
 }

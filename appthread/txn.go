@@ -9,6 +9,7 @@ import (
 	"github.com/IBM/sarama"
 
 	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/goroutine"
 	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/lease"
 )
@@ -77,7 +78,7 @@ func (c *Client) spans(recs []Record) ([]events.TxnSpan, error) {
 		if err := c.vet(r); err != nil {
 			return nil, err
 		}
-		if r.solo() && r.lease.Shuffled.Load() {
+		if r.ackOnly && r.lease.Shuffled.Load() {
 			return nil, errShuffled
 		}
 		at, known := index[r.lease]
@@ -97,7 +98,7 @@ func (c *Client) spans(recs []Record) ([]events.TxnSpan, error) {
 // enclose makes the transaction a frame of its subscriptions, since a Close or
 // Unsubscribe inside it cannot wait for it. The function sees those through.
 func (c *Client) enclose(ctx context.Context, spans []events.TxnSpan) (leave func()) {
-	id := currentGoroutine()
+	id := goroutine.Current()
 	var frames []*frame
 	c.mu.Lock()
 	defer c.mu.Unlock()
