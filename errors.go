@@ -42,7 +42,8 @@ var (
 	// ErrCorrupt means that a batch fails its CRC or cannot be decoded. It is
 	// fetched again, and never skipped unless the application seeks past it.
 	ErrCorrupt = fault.ErrCorrupt
-	// ErrBatchTooLarge means that a batch inflates past [WithMaxBatchBytes].
+	// ErrBatchTooLarge means that a batch inflates past [WithMaxBatchBytes], or
+	// has a record with more than 65,536 headers.
 	ErrBatchTooLarge = fault.ErrBatchTooLarge
 )
 

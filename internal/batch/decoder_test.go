@@ -254,8 +254,6 @@ func TestDamageIsReportedAfterTheSoundRecordsAndNeverPassed(t *testing.T) {
 		return oldMessage(magic, int8(codecSnappy), Record{Offset: 10, Value: rawSnappy.pack(slices.Concat(inner...))})
 	}
 	inner := func(magic int8, offset int64) []byte { return oldMessage(magic, 0, Record{Offset: offset}) }
-	crowded := sample(10)
-	crowded[0].Headers = make([]Header, MaxHeaders+1)
 	for name, c := range map[string]struct {
 		data  []byte
 		sound int
@@ -282,7 +280,6 @@ func TestDamageIsReportedAfterTheSoundRecordsAndNeverPassed(t *testing.T) {
 		"key length":         {record(0, 0, 0, 3, 1, 0), 0, "bad key"},
 		"value length":       {record(0, 0, 0, 1, 4, 0), 0, "bad value"},
 		"header count":       {record(0, 0, 0, 1, 1, 0xfe, 0xff, 0xff, 0xff, 0x0f), 0, "bad header count"},
-		"too many headers":   {v2(plain, crowded), 0, "bad header count"},
 		"null header key":    {record(0, 0, 0, 1, 1, 2, 1, 1), 0, "bad header key"},
 		"header value":       {record(0, 0, 0, 1, 1, 2, 0, 2), 0, "bad header value"},
 		"bytes after record": {record(0, 0, 0, 1, 1, 0, 0), 0, "bad length"},
@@ -301,6 +298,15 @@ func TestDamageIsReportedAfterTheSoundRecordsAndNeverPassed(t *testing.T) {
 			require.EqualValues(t, 6, passed)
 		})
 	}
+}
+
+func TestTooManyHeadersIsALimitAndNotCorruption(t *testing.T) {
+	crowded := sample(10)
+	crowded[0].Headers = make([]Header, MaxHeaders+1)
+	got, _, err := decode(&Scratch{}, v2(plain, crowded), 0)
+	require.Empty(t, got)
+	require.ErrorIs(t, err, fault.ErrBatchTooLarge)
+	require.ErrorContains(t, err, "65537 headers, and kloop's limit is 65536")
 }
 
 func TestAnErrorIsFinal(t *testing.T) {

@@ -2,7 +2,10 @@ package batch
 
 import (
 	"encoding/binary"
+	"fmt"
 	"math"
+
+	"github.com/kloop/kloop/internal/fault"
 )
 
 // Lengths and offset deltas are judged in their zigzag form, in which an odd
@@ -166,10 +169,13 @@ func (d *Decoder) Next(s *Scratch, r *Record) bool {
 // headers reads the headers that fill b, the end of a record.
 func (d *Decoder) headers(s *Scratch, r *Record, b []byte) bool {
 	v, p := smallVarint(b, 0)
-	if !fits(v, min((len(b)-p)/minHeaderSize, MaxHeaders)) {
+	if !fits(v, (len(b)-p)/minHeaderSize) {
 		return d.malformed("header count")
 	}
 	n := int(v >> 1)
+	if n > MaxHeaders {
+		return d.tooManyHeaders(n)
+	}
 	if n > len(s.slab)-s.used {
 		s.newSlab(n, d.following(len(r.Key)+len(r.Value)+len(b)))
 	}
@@ -219,6 +225,15 @@ func (d *Decoder) following(size int) int {
 // malformed ends the open batch with an error, and returns false.
 func (d *Decoder) malformed(field string) bool {
 	d.err = corruptf(d.base, "the first record at or after offset %d has a bad %s", d.next, field)
+	d.left = 0
+	return false
+}
+
+// tooManyHeaders ends the open batch at a record that is valid but over the
+// limit, and returns false.
+func (d *Decoder) tooManyHeaders(count int) bool {
+	d.err = fmt.Errorf("%w at offset %d: a record has %d headers, and kloop's limit is %d",
+		fault.ErrBatchTooLarge, d.base, count, MaxHeaders)
 	d.left = 0
 	return false
 }
