@@ -50,6 +50,8 @@ linters:
             - "${base-path}/tests/**"
             - "${base-path}/examples/**"
             - "${base-path}/cmd/**"
+            # The one file of the command that needs a properties file's settings themselves.
+            - "!${base-path}/cmd/kloop/connection.go"
             - "${base-path}/bench/**"
             - "${base-path}/docs/**"
             - "${base-path}/saramacompat/**"

@@ -31,6 +31,9 @@ var (
 	ErrNotKafka       = errors.New("the peer does not speak the Kafka protocol")
 )
 
+// ErrTokenEndpointBusy marks an OAuth token endpoint's answer that may be different next time.
+var ErrTokenEndpointBusy = errors.New("the token endpoint is busy or failing")
+
 // ErrOmitted stands in for the result of a partition that a reply lacks.
 var ErrOmitted = errors.New("the broker's reply left the partition out")
 

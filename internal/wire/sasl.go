@@ -148,7 +148,8 @@ func localFailure(cfg *sarama.Config, prefix string, err error, secrets []string
 	// so net.Error would be too wide a test.
 	_, network := errors.AsType[*net.OpError](err)
 	timeout, ok := errors.AsType[net.Error](err)
-	if network || peerLeft(err) || ok && timeout.Timeout() || strings.Contains(err.Error(), "Networking_Error") {
+	busy := errors.Is(err, fault.ErrTokenEndpointBusy)
+	if network || busy || peerLeft(err) || ok && timeout.Timeout() || strings.Contains(err.Error(), "Networking_Error") {
 		return &worded{fmt.Sprintf("SASL %s: %s", mechanism(cfg), why), []error{err}}
 	}
 	return refused(cfg, why, err)

@@ -2,6 +2,7 @@ package wire
 
 import (
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
@@ -21,6 +22,11 @@ func handshakeError(err error) error {
 			return fmt.Errorf("%w: %w", fault.ErrTLS, named)
 		}
 		return fmt.Errorf("%w: this port does not speak TLS: %w", fault.ErrTLS, err)
+	}
+	if name, ok := errors.AsType[x509.HostnameError](err); ok && len(name.Certificate.DNSNames)+len(name.Certificate.IPAddresses) == 0 {
+		return fmt.Errorf("%w: the broker's certificate is not trusted: it has no subject alternative name (SAN), and Go ignores its "+
+			"common name (CN); reissue it with a SAN for %s, or set ssl.endpoint.identification.algorithm=none to check only who signed it: %w",
+			fault.ErrTLS, name.Host, err)
 	}
 	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
 		return fmt.Errorf("%w: the broker's certificate is not trusted: %w", fault.ErrTLS, err)

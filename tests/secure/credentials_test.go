@@ -30,20 +30,20 @@ type pki struct {
 
 func newPKI(t *testing.T) pki {
 	ca := certify(t, "ca", nil)
-	p := pki{roots: x509.NewCertPool(), broker: certify(t, "broker", &ca), reader: certify(t, "reader", &ca)}
+	p := pki{roots: x509.NewCertPool(), broker: certify(t, "broker", &ca, net.IPv4(127, 0, 0, 1)), reader: certify(t, "reader", &ca)}
 	p.roots.AddCert(ca.Leaf)
 	return p
 }
 
 // certify makes an authority if issuer is nil.
-func certify(t *testing.T, name string, issuer *tls.Certificate) tls.Certificate {
+func certify(t *testing.T, name string, issuer *tls.Certificate, addrs ...net.IP) tls.Certificate {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	require.NoError(t, err)
 	template := &x509.Certificate{
 		Subject:   pkix.Name{CommonName: name},
 		NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(time.Hour),
 		IsCA: issuer == nil, BasicConstraintsValid: true,
-		IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
+		IPAddresses: addrs,
 	}
 	if issuer == nil {
 		issuer = &tls.Certificate{Leaf: template, PrivateKey: key}

@@ -3,6 +3,7 @@ package secure_test
 import (
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"testing"
 	"time"
@@ -11,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/kloop/kloop"
+	"github.com/kloop/kloop/tests/cluster"
 )
 
 // setup makes a consumer's security options.
@@ -139,4 +141,19 @@ func TestMismatchFailsSubscribeWithItsCause(t *testing.T) {
 			require.NoError(t, c.Close())
 		})
 	}
+}
+
+func TestACertificateWithOnlyACommonNameGetsItsCauseAndCure(t *testing.T) {
+	t.Parallel()
+	cert := certify(t, "127.0.0.1", nil)
+	roots := x509.NewCertPool()
+	roots.AddCert(cert.Leaf)
+	server := &tls.Config{Certificates: []tls.Certificate{cert}}
+	broker := cluster.Fake(t, cluster.Nodes(1), cluster.TLS(server, &tls.Config{InsecureSkipVerify: true}))
+	c, err := kloop.NewConsumer(broker.Brokers(), kloop.WithTLS(&tls.Config{RootCAs: roots}))
+	require.NoError(t, err)
+	defer c.Close()
+	_, err = c.Partitions(broker.Context(), "orders")
+	require.ErrorIs(t, err, kloop.ErrTLS)
+	require.ErrorContains(t, err, "reissue it with a SAN for 127.0.0.1")
 }
