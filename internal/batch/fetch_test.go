@@ -65,7 +65,7 @@ func TestParseFetchAgreesWithKmsgOnEveryVersion(t *testing.T) {
 					Span: Span{End: -1},
 				}
 				if len(p.RecordBatches) > 0 {
-					part.Data, part.Span = p.RecordBatches, Span{End: 7, Epochs: []EpochStart{{testEpoch, 5}}}
+					part.Data, part.Span = p.RecordBatches, Span{End: 7, Batches: 1, Epochs: []EpochStart{{testEpoch, 5}}}
 				}
 				for _, a := range p.AbortedTransactions {
 					part.Aborted = append(part.Aborted, Aborted{a.ProducerID, a.FirstOffset})
@@ -116,9 +116,13 @@ func TestSpanTellsWhatTheWholeBatchesCover(t *testing.T) {
 			require.ErrorIs(t, p.Span.Err, fault.ErrCorrupt)
 			p.Span.Err = nil
 		}
-		require.Equal(t, Span{End: 10, Partial: tail.partial, Epochs: []EpochStart{{-1, 0}, {testEpoch, 2}, {9, 8}}}, p.Span)
-		require.Equal(t, Span{End: -1, Partial: true}, f.Partitions[1].Span)
-		require.Equal(t, Span{End: 11, Epochs: []EpochStart{{testEpoch, 10}}}, f.Partitions[2].Span)
+		cutOff := 0
+		if tail.partial {
+			cutOff = len(tail.data)
+		}
+		require.Equal(t, Span{End: 10, Batches: 5, CutOff: cutOff, Epochs: []EpochStart{{-1, 0}, {testEpoch, 2}, {9, 8}}}, p.Span)
+		require.Equal(t, Span{End: -1, CutOff: 30}, f.Partitions[1].Span)
+		require.Equal(t, Span{End: 11, Batches: 1, Epochs: []EpochStart{{testEpoch, 10}}}, f.Partitions[2].Span)
 	}
 }
 

@@ -5,8 +5,10 @@ package batch
 type Span struct {
 	// End is the offset after the last whole batch, or -1 if there is none.
 	End int64
-	// Partial reports that a cut-short batch was dropped.
-	Partial bool
+	// Batches counts the whole batches.
+	Batches int
+	// CutOff is the size of the cut-short batch that was dropped, if any.
+	CutOff int
 	// Epochs holds the leader epoch of the first batch and each change of it.
 	Epochs []EpochStart
 	// Err matches fault.ErrCorrupt if the framing broke after the whole batches.
@@ -28,7 +30,10 @@ func (p *Partition) measure(slab []EpochStart) []EpochStart {
 	for whole < len(p.Data) {
 		f, err := readFrame(p.Data[whole:], max(p.Span.End, 0))
 		if f.size == 0 {
-			p.Span.Partial, p.Span.Err = err == nil, err
+			p.Span.Err = err
+			if err == nil {
+				p.Span.CutOff = len(p.Data) - whole
+			}
 			break
 		}
 		if whole == 0 || slab[len(slab)-1].Epoch != f.epoch {
@@ -36,6 +41,7 @@ func (p *Partition) measure(slab []EpochStart) []EpochStart {
 		}
 		whole += f.size
 		p.Span.End = f.end
+		p.Span.Batches++
 	}
 	if whole == 0 {
 		p.Data = nil // an empty slice would pin the reply
