@@ -142,6 +142,7 @@ func (f *Fetcher) Starved() bool { return f.starved }
 func (f *Fetcher) Reroute() {
 	for _, p := range f.parts {
 		if p.stage != stageRemoved {
+			p.awaitsMetadata = false
 			f.route(p)
 		}
 	}

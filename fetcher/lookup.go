@@ -51,7 +51,7 @@ func (f *Fetcher) planLookups(alarm *backoff.Alarm) (lookups []*Lookup) {
 		case p.stage == stageGap:
 			p.busy = true
 			f.news.Gaps = append(f.news.Gaps, p)
-		case p.leader.Node < 0:
+		case p.leader.Node < 0 || p.awaitsMetadata:
 			f.cluster.Refresh()
 		default:
 			lookups = f.addQuestion(lookups, p)

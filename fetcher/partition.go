@@ -72,11 +72,14 @@ type Partition struct {
 	epochs   []batch.EpochStart
 	// hearsay: the first of epochs came with the position, and no batch bears it out.
 	hearsay bool
-	limit   int64
+	// firstEnd is the first End that was seen, or -1. limit equals it under ToEnd.
+	firstEnd, limit int64
 	// beyond: the position is past the limit, and not known to be within the log.
 	beyond bool
 	query  query
 	gap    kafka.Gap
+	// awaitsMetadata holds the next lookup back until metadata has come.
+	awaitsMetadata bool
 
 	leader       metadata.Leader
 	validated    int32 // the leader epoch at which the position is known to be good
@@ -93,12 +96,12 @@ type Partition struct {
 
 // Add begins to track a partition. Its gate stays shut until Start.
 func (f *Fetcher) Add(spec Spec) *Partition {
-	p := &Partition{Spec: spec, End: -1, position: -1, limit: math.MaxInt64, leader: metadata.NoLeader, replica: -1}
+	p := &Partition{Spec: spec, End: -1, position: -1, firstEnd: -1, limit: math.MaxInt64, leader: metadata.NoLeader, replica: -1}
 	f.parts = append(f.parts, p)
 	f.enter(p, stageIdle)
 	f.route(p)
 	if spec.ToEnd {
-		f.list(p, forLimit, kafka.Latest)
+		f.FindFirstEnd(p)
 	}
 	return p
 }

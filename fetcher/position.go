@@ -6,6 +6,7 @@ import (
 	"github.com/kloop/kloop/internal/batch"
 	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/kafka"
+	"github.com/kloop/kloop/internal/metadata"
 	"github.com/kloop/kloop/internal/offsets"
 )
 
@@ -13,8 +14,8 @@ import (
 type purpose uint8
 
 const (
-	forLimit     purpose = iota // where a ToEnd partition stops
-	forNewLimit                 // a fetch has shown an end before that
+	forFirstEnd  purpose = iota // the end at the start, where a ToEnd partition stops
+	forLowerEnd                 // a fetch has shown an end before that
 	forBeyond                   // is a position past the limit also past the end?
 	forSeek                     // a position that the application chose
 	forReset                    // nothing is committed
@@ -48,12 +49,17 @@ func (f *Fetcher) list(p *Partition, why purpose, timestamp int64) {
 // resolve starts on p.From, once nothing stands before it.
 func (f *Fetcher) resolve(p *Partition) {
 	switch {
-	case p.halted || p.stage == stageList && p.query.purpose == forLimit:
+	case p.halted || p.stage == stageList && p.query.purpose == forFirstEnd:
 	case !p.started:
 		f.enter(p, stageIdle)
 	case p.From.Kind == kafka.AtCommitted || p.From.Kind == kafka.AtOffsetOrCommitted:
 		f.enter(p, stageCommitted)
 	case p.Former != nil:
+		f.list(p, forRecreated, kafka.Earliest)
+	case metadata.Differ(p.From.TopicID, p.TopicID):
+		// A bookmark of another topic. The one that is out of date may be ours.
+		p.Former, p.awaitsMetadata = &Former{Position: p.From.Offset, Committed: -1}, true
+		f.cluster.RefreshNow()
 		f.list(p, forRecreated, kafka.Earliest)
 	case p.From.Kind == kafka.AtOffset:
 		f.place(p, p.From.Offset, p.From.Epoch, false)
@@ -178,11 +184,12 @@ func (f *Fetcher) listed(now time.Time, p *Partition, offset int64) {
 		p.heal()
 	}
 	switch q.purpose {
-	case forLimit:
-		p.limit, p.End, p.stage = offset, offset, stageIdle
+	case forFirstEnd:
+		p.setFirstEnd(offset)
+		p.End, p.stage = offset, stageIdle
 		f.resolve(p)
-	case forNewLimit:
-		p.limit = min(p.limit, offset)
+	case forLowerEnd:
+		p.setFirstEnd(min(p.firstEnd, offset))
 		p.beyond = p.position > p.limit
 		f.settle(p)
 	case forBeyond:

@@ -151,6 +151,9 @@ func (f *Fetcher) take(now time.Time, p *Partition, data *batch.Partition, held 
 	if p.End = max(data.HighWatermark, -1); f.cfg.ReadCommitted && data.LastStable >= 0 {
 		p.End = data.LastStable
 	}
+	if p.firstEnd < 0 {
+		p.firstEnd = p.End
+	}
 	end := min(data.Span.End, p.limit)
 	moved := end > p.position
 	switch {
@@ -167,8 +170,8 @@ func (f *Fetcher) take(now time.Time, p *Partition, data *batch.Partition, held 
 	}
 	// The log may have been truncated. A follower's or a new leader's end can also
 	// lag for a moment, which ListOffsets waits out.
-	if p.ToEnd && p.End >= 0 && p.End <= p.position && p.position < p.limit {
-		f.list(p, forNewLimit, kafka.Latest)
+	if p.End >= 0 && p.End <= p.position && p.position < p.firstEnd {
+		f.list(p, forLowerEnd, kafka.Latest)
 	}
 	return moved
 }

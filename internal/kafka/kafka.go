@@ -63,7 +63,8 @@ type Position struct {
 	Offset    int64
 	Epoch     int32
 	Timestamp int64
-	Doubted   int64 // what a commit whose outcome is unknown would have stored
+	TopicID   TopicID // of the topic that Offset is meant for; zero for any
+	Doubted   int64   // what a commit whose outcome is unknown would have stored
 }
 
 // At is the position of a timestamp in milliseconds, Latest or Earliest.
