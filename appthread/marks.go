@@ -156,12 +156,12 @@ func (c *Client) drain(ctx context.Context, id goroutine.ID, ls *lease.Lease, up
 	defer ls.Watch()()
 	for {
 		changed := ls.Changed()
-		progress := ls.Snapshot(upTo)
+		oldest := ls.Oldest(upTo)
 		switch {
-		case progress.Unfinished == 0:
+		case oldest < 0:
 			return nil
 		case ls.Err() != nil:
-			return ls.Fault(progress.Oldest, ls.Err())
+			return ls.Fault(oldest, ls.Err())
 		case !ls.Manual && c.holds(id, ls.Owner):
 			return errDrainInBody
 		}

@@ -111,7 +111,8 @@ type Snapshot struct {
 	// Reached is how far the reader has come, and Next where delivery goes on.
 	// They differ when records were put back.
 	Reached, Next int64
-	// Unfinished counts what is delivered but not done, from Oldest on.
+	// Unfinished counts the offsets that are delivered but not done, including those
+	// without a record. Oldest is the first such record, or -1.
 	Unfinished, Oldest int64
 }
 
@@ -119,13 +120,30 @@ type Snapshot struct {
 func (l *Lease) Snapshot(upTo int64) Snapshot {
 	s := Snapshot{Reached: -1, Next: -1, Oldest: -1}
 	l.with(func(t *tracker) {
-		if l.start >= 0 {
-			s.Reached = max(l.start, l.passed, l.Taken())
-			s.Next = max(l.start, t.Next(s.Reached))
-			s.Unfinished, s.Oldest = t.Unfinished(l.start, min(upTo, l.Taken()))
+		if l.start < 0 {
+			return
+		}
+		s.Reached = max(l.start, l.passed, l.Taken())
+		s.Next = max(l.start, t.Next(s.Reached))
+		s.Oldest = l.oldest(upTo)
+		for open := range t.Unfinished(l.start, min(upTo, l.Taken())) {
+			s.Unfinished += open.end - open.from
 		}
 	})
 	return s
+}
+
+// Oldest returns Snapshot's field of that name, without the cost of counting.
+func (l *Lease) Oldest(upTo int64) (offset int64) {
+	l.with(func(*tracker) { offset = l.oldest(upTo) })
+	return offset
+}
+
+func (l *Lease) oldest(upTo int64) int64 {
+	for open := range l.tracker.Unfinished(l.start, min(upTo, l.Taken())) {
+		return min(l.tracker.recordAt(open.from), upTo)
+	}
+	return -1
 }
 
 // Watch makes Changed fire on every mark, until the returned function is called.

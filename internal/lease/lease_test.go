@@ -107,6 +107,9 @@ func TestDoneStopsAtTheFirstUnfinishedRecord(t *testing.T) {
 		deliver := func(t *rapid.T) {
 			for range rapid.IntRange(1, 8).Draw(t, "count") {
 				r := &record{spell: cur, from: cur.lastEnd(), offset: next(t)}
+				if r.offset != r.from {
+					cur.lease.Skip(r.from, r.offset)
+				}
 				cur.lease.Take(r.offset + 1)
 				cur.records, all = append(cur.records, r), append(all, r)
 			}
@@ -151,12 +154,16 @@ func TestDoneStopsAtTheFirstUnfinishedRecord(t *testing.T) {
 					require.GreaterOrEqual(t, s.lease.Done(), least)
 					require.LessOrEqual(t, s.lease.Done(), most)
 					require.Equal(t, s.ended, s.lease.Err())
-					unfinished := int64(0)
+					unfinished, oldest := int64(0), int64(-1)
 					for _, r := range s.records {
+						if !r.done && unfinished == 0 {
+							oldest = r.offset
+						}
 						if !r.done {
 							unfinished++
 						}
 					}
+					require.Equal(t, oldest, s.lease.Oldest(math.MaxInt64))
 					counted := s.lease.Snapshot(s.lease.Taken()).Unfinished
 					require.GreaterOrEqual(t, counted, unfinished)
 					require.Equal(t, unfinished == 0, counted == 0)

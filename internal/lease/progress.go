@@ -49,6 +49,16 @@ func (p *Progress) Pass(from, end int64) {
 	})
 }
 
+// Skip says that the record at offset, which is about to be taken, is the first
+// at or after from.
+func (p *Progress) Skip(from, offset int64) {
+	// This may run for each record of a compacted log, so it does less than with.
+	p.mu.Lock()
+	p.tracker.Mark(p.marks.Load() &^ endedBit)
+	p.tracker.Skip(from, offset)
+	p.mu.Unlock()
+}
+
 // Unread says that a record was put back undelivered or unfinished.
 func (p *Progress) Unread(from, end int64) { p.update(func(t *tracker) { t.Unread(from, end) }) }
 

@@ -1,6 +1,9 @@
 package lease
 
-import "slices"
+import (
+	"iter"
+	"slices"
+)
 
 // tracker follows what is done on one lease.
 //
@@ -17,18 +20,25 @@ type tracker struct {
 	acked  runs  // finished, but behind a record that is not
 	unread runs  // taken by a reader and put back
 	tail   span  // passed without a record, after the last one delivered
+	// skipped has the offsets without a record that lie before a delivered one, in
+	// order. It only serves to name that record.
+	skipped []span
 }
 
 // Done is the offset before which all is done, or 0 if nothing is.
 func (t *tracker) Done() int64 { return t.done }
 
-func (t *tracker) reach() int64 { return max(t.done, t.floor) }
+// finished is the offset before which every record has been finished. It is past
+// done after Replace has moved that back.
+func (t *tracker) finished() int64 { return max(t.done, t.floor) }
+
+func (t *tracker) isFinished(offset int64) bool { return offset < t.finished() || t.acked.has(offset) }
 
 // Mark finishes everything before end.
 func (t *tracker) Mark(end int64) {
 	t.done = max(t.done, end)
-	for len(t.acked) > 0 && t.acked[0].from <= t.reach() {
-		t.done = max(t.done, t.acked[0].end)
+	for len(t.acked) > 0 && t.acked.first().from <= t.finished() {
+		t.done = max(t.done, t.acked.first().end)
 		t.acked.dropBelow(t.done)
 	}
 	if t.done >= t.tail.from && (t.done > 0 || !t.NoCommitUntilMarked) {
@@ -38,7 +48,7 @@ func (t *tracker) Mark(end int64) {
 
 // Ack finishes one record's span.
 func (t *tracker) Ack(from, end int64) {
-	if from <= t.reach() {
+	if from <= t.finished() {
 		t.Mark(end)
 	} else if from < end {
 		t.acked.add(span{from, end})
@@ -52,10 +62,29 @@ func (t *tracker) Pass(from, end int64) {
 	t.Mark(0)
 }
 
+// Skip says that the first record at or after from is at offset, and is being delivered.
+func (t *tracker) Skip(from, offset int64) {
+	if len(t.skipped) == cap(t.skipped) {
+		// Leaving as much room as is in use makes the cost of this pass constant for each call.
+		t.skipped = slices.DeleteFunc(t.skipped, func(s span) bool { return t.isFinished(s.end) })
+		t.skipped = slices.Grow(t.skipped, len(t.skipped))
+	}
+	t.skipped = append(t.skipped, span{from, offset})
+}
+
+// recordAt returns the offset of the first unfinished record at or after offset,
+// which must lie in that record's span.
+func (t *tracker) recordAt(offset int64) int64 {
+	if i := spanAfter(t.skipped, offset); i < len(t.skipped) && t.skipped[i].from <= offset {
+		return t.skipped[i].end
+	}
+	return offset
+}
+
 // Replace sets done, backwards too. Records that were delivered, up to taken,
 // and finished stay finished, so a later Ack still joins up with them.
 func (t *tracker) Replace(done, taken int64) {
-	t.floor, t.done = min(t.reach(), taken), done
+	t.floor, t.done = min(t.finished(), taken), done
 }
 
 // Unread says that a record's span went back to the queue undelivered.
@@ -65,40 +94,29 @@ func (t *tracker) Unread(from, end int64) { t.unread.add(span{from, end}) }
 // reports whether the record still has to be delivered.
 func (t *tracker) Retake(end int64) bool {
 	t.unread.dropBelow(end)
-	return end > t.reach() && !t.acked.has(end-1)
+	return !t.isFinished(end - 1)
 }
 
-// Next is where delivery goes on: at the oldest unread span, or else at taken.
+// Next is where delivery goes on: at the oldest record that was put back, or else at taken.
 func (t *tracker) Next(taken int64) int64 {
 	if len(t.unread) > 0 {
-		return max(t.unread[0].from, min(t.reach(), taken))
+		return t.recordAt(max(t.unread.first().from, min(t.finished(), taken)))
 	}
 	return taken
 }
 
-// Unfinished counts the offsets from start to end that are delivered but not
-// done, and gives the first of them, or -1.
-func (t *tracker) Unfinished(start, end int64) (count, oldest int64) {
-	covered := t.acked
-	if len(t.unread) > 0 {
-		covered = slices.Clone(covered)
-		for _, s := range t.unread {
-			covered.add(s)
-		}
-	}
-	at, oldest := max(start, t.reach()), int64(-1)
-	open := func(until int64) {
-		if until = min(until, end); until > at {
-			if count == 0 {
-				oldest = at
+// Unfinished yields the spans from start to end that are delivered but not done.
+func (t *tracker) Unfinished(start, end int64) iter.Seq[span] {
+	return func(yield func(span) bool) {
+		for at := max(start, t.finished()); at < end; {
+			covered := t.acked.next(at)
+			if unread := t.unread.next(at); unread.from < covered.from {
+				covered = unread
 			}
-			count += until - at
+			if covered.from > at && !yield(span{at, min(covered.from, end)}) {
+				return
+			}
+			at = covered.end
 		}
 	}
-	for _, s := range covered {
-		open(s.from)
-		at = max(at, s.end)
-	}
-	open(end)
-	return count, oldest
 }
