@@ -57,6 +57,10 @@ linters:
             - "${base-path}/saramacompat/**"
             - "${base-path}/kloopotel/**"
             - "${base-path}/klooptest/**"
+          list-mode: lax
+          allow:
+            # It knows nothing of kloop.
+            - github.com/kloop/kloop/internal/goroutine$
           deny:
             - pkg: github.com/kloop/kloop/appthread
               desc: &public-api this code is built on the public API alone

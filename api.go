@@ -114,12 +114,13 @@ func (c *Consumer) Seek(ctx context.Context, tp TopicPartition, to Position) err
 }
 
 // Pause stops the delivery of owned partitions until Resume, or until they are
-// revoked. If one is not owned, none is paused.
+// revoked. If one is not owned, none is paused. With no partitions it does
+// nothing; to pause all, pass the result of [Consumer.Assignment].
 func (c *Consumer) Pause(ctx context.Context, tps ...TopicPartition) error {
 	return c.setPaused(ctx, tps, true)
 }
 
-// Resume undoes Pause.
+// Resume undoes Pause. With no partitions it does nothing.
 func (c *Consumer) Resume(ctx context.Context, tps ...TopicPartition) error {
 	return c.setPaused(ctx, tps, false)
 }

@@ -13,10 +13,14 @@
 // # Goroutines
 //
 // One background goroutine owns the subscription, the assignment, every
-// position and what gets committed; methods only send it events. So every
-// method may be called from any goroutine, also inside a loop body, a handler
-// or a [Listener] callback. Callbacks run on the subscription's reader, between
-// records, and never on a goroutine of this package.
+// fetch position and what gets committed. Methods ask it for changes by sending
+// it events. The reader shares two things with it directly, because they are
+// touched for every record: the queue of fetched data, and which records are
+// taken and done.
+//
+// Every method may be called from any goroutine, also inside a loop body, a
+// handler or a [Listener] callback. Callbacks run on the subscription's reader,
+// between records, and never on a goroutine of this package.
 //
 // # What is committed
 //

@@ -10,8 +10,9 @@ import (
 // Hooks observe a consumer, for metrics. A nil field costs nothing.
 //
 // They run one at a time, shortly after the fact, on a goroutine of their
-// own. So a slow hook stalls no reader and no heartbeat; when
-// more than 4,096 calls are waiting, later ones are dropped with a warning.
+// own, so a slow hook stalls no reader and no heartbeat. Meanwhile the counts
+// for OnRecords and OnRefusedMark are added up, and none is lost. Calls of the
+// other hooks are dropped, with a warning, when more than 4,096 are waiting.
 // For gauges such as lag and buffer use, call [Consumer.Status].
 type Hooks struct {
 	// OnRecords counts records that a reader has taken from a partition, and the

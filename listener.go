@@ -22,7 +22,8 @@ import (
 // returned by the call that ran it, and its panic unwinds that call.
 type Listener struct {
 	// OnAssigned runs before the partitions are fetched, and may Seek or Pause
-	// them. If it fails, it is tried again with backoff.
+	// them. Its error goes to the reader, and ends a Run. If reading goes on, or Run
+	// is called again, it is tried again with backoff.
 	OnAssigned func(ctx context.Context, tps []TopicPartition) error
 	// OnRevoked runs while the partitions are still owned: marks and commits
 	// work. They are released afterwards, even if it fails.
@@ -31,7 +32,7 @@ type Listener struct {
 	// have them already, so nothing can be committed.
 	OnLost func(ctx context.Context, tps []TopicPartition) error
 	// OnGap runs before a position jumps. If it fails, the partition stays where
-	// it is, and OnGap is tried again unless it has called Seek.
+	// it is, and OnGap is tried again as OnAssigned is, unless it has called Seek.
 	OnGap func(ctx context.Context, gap Gap) error
 }
 

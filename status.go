@@ -8,7 +8,8 @@ import (
 	"github.com/kloop/kloop/events"
 )
 
-// Status is a snapshot of a consumer.
+// Status is a snapshot of a consumer. As JSON, it has the name of the protocol
+// and the messages of the errors. Test its errors with [errors.Is] or [errors.As].
 type Status struct {
 	// Ready is the verdict for a readiness probe: the consumer has a running
 	// subscription, is in its group, and nothing has been failing for more than
@@ -53,7 +54,7 @@ type PartitionStatus struct {
 	// InFlight counts the records that are delivered but not done. Offsets
 	// without a record just before them, as in a compacted log, count too.
 	InFlight int64
-	// Oldest is where the first of those records begins, or -1. Under
+	// Oldest is the offset of the first of those records, or -1. Under
 	// GateBackPressure it names the record that holds the partition up.
 	Oldest int64
 	// Gate says why the partition is not being fetched.
@@ -114,7 +115,7 @@ func (c *Consumer) Status(ctx context.Context) (Status, error) {
 		Ready: s.Reason == "", Reason: s.Reason,
 		State: MemberState(s.State), Leader: s.Leader, Assignor: s.Assignor,
 		MemberID: s.MemberID, Epoch: s.Epoch, Coordinator: s.Coordinator,
-		LastHeartbeat: s.LastHeartbeat, LastError: export(s.LastError),
+		LastHeartbeat: s.LastHeartbeat, LastError: statusError(s.LastError),
 		MissingTopics: s.MissingTopics, BufferedBytes: s.BufferedBytes,
 		Partitions: make([]PartitionStatus, len(s.Partitions)),
 	}
@@ -134,6 +135,6 @@ func exportPartitionStatus(p events.PartitionStatus) PartitionStatus {
 	return PartitionStatus{
 		TopicPartition: TopicPartition(p.TopicPartition),
 		Position:       p.Position, Done: p.Done, Committed: p.Committed, End: p.End, Lag: p.Lag,
-		InFlight: p.InFlight, Oldest: p.Oldest, Gate: Gate(p.Gate), Err: export(p.Err),
+		InFlight: p.InFlight, Oldest: p.Oldest, Gate: Gate(p.Gate), Err: statusError(p.Err),
 	}
 }

@@ -24,6 +24,9 @@ type Subscription struct {
 // return or panic it is not, and the next reader gets it again unless it was
 // marked. The loop may continue past an error, which never skips a record. An
 // error that nothing can cure, or the end of ctx, is yielded once and ends it.
+//
+// Under [iter.Pull2] the loop holds its record between calls of next. Call stop
+// before Close, or Close waits for the record until its deadline.
 func (s *Subscription) Records(ctx context.Context) iter.Seq2[Record, error] {
 	return func(yield func(Record, error) bool) {
 		if err := s.check(ctx); err != nil {

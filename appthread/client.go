@@ -1,7 +1,8 @@
 // Package appthread is the side of a consumer that runs on the application's
 // goroutines. It posts events and waits for their answers, decodes and delivers
-// records, and runs listener callbacks and Run's workers. It owns none of the
-// consumer's state.
+// records, and runs listener callbacks and Run's workers. The loop owns the
+// assignment, the fetch positions and the commits. This side owns how far
+// delivery has come, and records what is done in each partition's lease.
 //
 // It is not API: it may change in any release.
 package appthread

@@ -99,10 +99,9 @@ func (s *Subscription) unsubscribe(ctx context.Context, hears bool) error {
 	err = s.ended.fix(s)
 	// An Unsubscribe that has joined a Close takes nothing from its result.
 	if (hears || err == nil) && !c.closing.Load() {
-		if s.heard = true; !s.reading { // else Drain may yet be called from its reader
-			c.forget(s)
-		}
+		s.heard = true
 	}
+	c.releaseEnded()
 	return err
 }
 

@@ -64,6 +64,9 @@ func (r *reader) exit() {
 		}
 		r.feed.Leave(r.holding)
 		c.pop(r.id, &r.frame)
+		if r.feed.Result.IsSet() {
+			c.releaseEnded()
+		}
 		c.mu.Unlock()
 		c.port.Changed.Fire()
 	}()

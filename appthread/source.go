@@ -114,6 +114,9 @@ func (s *source) take(ls *lease.Progress, r *Record) bool {
 			return false
 		}
 		cursor, end := &ls.Cursor, r.end()
+		if r.Offset != cursor.LastEnd {
+			ls.Skip(cursor.LastEnd, r.Offset)
+		}
 		r.Topic, r.Partition, r.Receipt = ls.Topic, ls.Partition, Receipt{lease: ls, from: cursor.LastEnd}
 		cursor.Next, cursor.LastEnd = end, end
 		ls.Take(end)
@@ -207,7 +210,7 @@ func (s *source) rest() {
 
 // clear lets go of all memory, once nothing more will be delivered.
 func (s *source) clear() {
-	s.chunk, s.parked, s.redo, s.held = nil, nil, nil, held{}
+	*s = source{feed: s.feed, port: s.port, budget: s.budget, err: s.err, scratch: s.scratch.Empty()}
 }
 
 func (s *source) empty() bool { return len(s.redo) == 0 }

@@ -44,6 +44,7 @@ func (c *Client) Subscribe(ctx context.Context, sel events.Selection, cfg Subscr
 	s := &Subscription{client: c, feed: reader, cfg: cfg, announced: map[kafka.TopicPartition]bool{}}
 	s.source = newSource(s.feed, c.port, c.cfg, cfg.Reuse)
 	c.mu.Lock()
+	c.releaseEnded() // an Unsubscribe may have stopped waiting before the end
 	c.subs = append(c.subs, s)
 	c.mu.Unlock()
 
@@ -64,8 +65,25 @@ func (c *Client) Subscribe(ctx context.Context, sel events.Selection, cfg Subscr
 	return s, nil
 }
 
+// forget copies the list, because a caller of Close may be using the old one.
 func (c *Client) forget(s *Subscription) {
 	c.subs = slices.DeleteFunc(slices.Clone(c.subs), func(other *Subscription) bool { return other == s })
+}
+
+// releaseEnded frees the records of subscriptions that have ended, and forgets
+// those that leave Close no callback to run and no error to return. The caller
+// holds c.mu.
+func (c *Client) releaseEnded() {
+	for _, s := range c.subs {
+		if !s.feed.Result.IsSet() || s.reading {
+			continue
+		}
+		s.source.clear()
+		errorDue := !s.heard && (s.feed.Result.Err() != nil || len(s.orphans) > 0)
+		if !errorDue && s.caller == 0 && len(s.feed.Callbacks()) == 0 {
+			c.forget(s)
+		}
+	}
 }
 
 // Stop ends the stream.

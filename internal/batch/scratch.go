@@ -41,6 +41,11 @@ type Scratch struct {
 	gzipInput bytes.Reader
 }
 
+// Empty returns a Scratch with the same settings and none of the memory.
+func (s *Scratch) Empty() Scratch {
+	return Scratch{MaxBatch: s.MaxBatch, ReadCommitted: s.ReadCommitted, Reuse: s.Reuse}
+}
+
 // Recycle declares, under Reuse, that the Headers slices handed out so far are
 // dead, so that their memory may be used again.
 func (s *Scratch) Recycle() {

@@ -33,11 +33,12 @@ type Notifier struct {
 	handler     slog.Handler
 	hooks       []Hooks
 	logs, calls queue
+	counts      counts
 }
 
 // New returns a notifier. It starts no goroutine.
 func New(logger *slog.Logger, hooks []Hooks) *Notifier {
-	n := &Notifier{handler: logger.Handler(), hooks: hooks}
+	n := &Notifier{handler: logger.Handler(), hooks: hooks, counts: counts{waiting: map[kafka.TopicPartition]count{}}}
 	n.logs.onDrop = func(count int) { logger.Warn("kloop: the logger is too slow; lines were dropped", "count", count) }
 	n.calls.onDrop = func(count int) { n.Warn("a hook is too slow; calls were dropped", slog.Int("count", count)) }
 	return n
@@ -62,24 +63,44 @@ func (n *Notifier) log(level slog.Level, msg string, attrs []slog.Attr) {
 // Err is the attribute for an error.
 func Err(err error) slog.Attr { return slog.Any("error", err) }
 
-func (n *Notifier) hook(call func()) {
-	n.calls.add(func() {
-		defer func() {
-			if p := recover(); p != nil {
-				n.Warn("a hook panicked", slog.Any("panic", p))
-			}
-		}()
-		call()
-	})
+// hook queues a call of one of the application's hooks.
+func (n *Notifier) hook(call func()) { n.calls.add(func() { n.guard(call) }) }
+
+// guard logs a hook's panic, which has no caller to go to.
+func (n *Notifier) guard(call func()) {
+	defer func() {
+		if p := recover(); p != nil {
+			n.Warn("a hook panicked", slog.Any("panic", p))
+		}
+	}()
+	call()
 }
 
 // Records reports records that a reader took.
 func (n *Notifier) Records(tp kafka.TopicPartition, records, bytes int) {
-	for _, h := range n.hooks {
-		if f := h.Records; f != nil {
-			n.hook(func() { f(tp, records, bytes) })
-		}
+	n.count(tp, count{records: records, bytes: bytes})
+}
+
+// RefusedMark reports marks on an ended lease.
+func (n *Notifier) RefusedMark(tp kafka.TopicPartition, records int) {
+	n.count(tp, count{refused: records})
+}
+
+func (n *Notifier) count(tp kafka.TopicPartition, more count) {
+	if len(n.hooks) == 0 || !n.counts.add(tp, more) {
+		return
 	}
+	n.calls.addAlways(func() {
+		sum := n.counts.take(tp)
+		for _, h := range n.hooks {
+			if h.Records != nil && sum.records > 0 {
+				n.guard(func() { h.Records(tp, sum.records, sum.bytes) })
+			}
+			if h.RefusedMark != nil && sum.refused > 0 {
+				n.guard(func() { h.RefusedMark(tp, sum.refused) })
+			}
+		}
+	})
 }
 
 // Commit reports a commit request.
@@ -96,15 +117,6 @@ func (n *Notifier) Rebalance(r Rebalance) {
 	for _, h := range n.hooks {
 		if f := h.Rebalance; f != nil {
 			n.hook(func() { f(r) })
-		}
-	}
-}
-
-// RefusedMark reports marks on an ended lease.
-func (n *Notifier) RefusedMark(tp kafka.TopicPartition, records int) {
-	for _, h := range n.hooks {
-		if f := h.RefusedMark; f != nil {
-			n.hook(func() { f(tp, records) })
 		}
 	}
 }

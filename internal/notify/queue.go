@@ -13,25 +13,42 @@ type queue struct {
 	onDrop func(n int) // run in turn, after calls were dropped
 
 	mu      sync.Mutex
-	calls   []func()
+	calls   []waitingCall
+	limited int // how many of them count towards maxWaiting
 	dropped int
 	idle    chan struct{} // non-nil while the goroutine runs
 	closed  bool
 }
 
-func (q *queue) add(call func()) {
+type waitingCall struct {
+	run     func()
+	limited bool
+}
+
+// add queues a call, or drops it if too many are waiting.
+func (q *queue) add(call func()) { q.push(waitingCall{call, true}) }
+
+// addAlways is add for a caller that bounds its own calls. They are not dropped,
+// and take no room from the others.
+func (q *queue) addAlways(call func()) { q.push(waitingCall{call, false}) }
+
+func (q *queue) push(call waitingCall) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	switch {
-	case q.closed:
-	case len(q.calls) >= maxWaiting:
-		q.dropped++
-	default:
-		q.calls = append(q.calls, call)
-		if q.idle == nil {
-			q.idle = make(chan struct{})
-			go q.run()
+	if q.closed {
+		return
+	}
+	if call.limited {
+		if q.limited == maxWaiting {
+			q.dropped++
+			return
 		}
+		q.limited++
+	}
+	q.calls = append(q.calls, call)
+	if q.idle == nil {
+		q.idle = make(chan struct{})
+		go q.run()
 	}
 }
 
@@ -46,8 +63,11 @@ func (q *queue) next() func() {
 	defer q.mu.Unlock()
 	if len(q.calls) > 0 {
 		call := q.calls[0]
-		q.calls[0], q.calls = nil, q.calls[1:]
-		return call
+		q.calls[0], q.calls = waitingCall{}, q.calls[1:]
+		if call.limited {
+			q.limited--
+		}
+		return call.run
 	}
 	if n := q.dropped; n > 0 {
 		q.dropped = 0
