@@ -1,6 +1,7 @@
 package kloopotel
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -34,20 +35,20 @@ type instruments struct {
 
 func (in *instruments) create(meter metric.Meter) error {
 	var errs []error
-	counter := func(name, unit, about string) metric.Int64Counter {
-		made, err := meter.Int64Counter(name, metric.WithUnit(unit), metric.WithDescription(about))
+	counter := func(name, unit, description string) metric.Int64Counter {
+		instrument, err := meter.Int64Counter(name, metric.WithUnit(unit), metric.WithDescription(description))
 		errs = append(errs, err)
-		return made
+		return instrument
 	}
-	seconds := func(name, about string, buckets metric.HistogramOption) metric.Float64Histogram {
-		made, err := meter.Float64Histogram(name, metric.WithUnit("s"), metric.WithDescription(about), buckets)
+	seconds := func(name, description string, buckets metric.HistogramOption) metric.Float64Histogram {
+		instrument, err := meter.Float64Histogram(name, metric.WithUnit("s"), metric.WithDescription(description), buckets)
 		errs = append(errs, err)
-		return made
+		return instrument
 	}
-	gauge := func(name, unit, about string) metric.Int64ObservableGauge {
-		made, err := meter.Int64ObservableGauge(name, metric.WithUnit(unit), metric.WithDescription(about))
+	gauge := func(name, unit, description string) metric.Int64ObservableGauge {
+		instrument, err := meter.Int64ObservableGauge(name, metric.WithUnit(unit), metric.WithDescription(description))
 		errs = append(errs, err)
-		return made
+		return instrument
 	}
 	var (
 		consumed  messagingconv.ClientConsumedMessages
@@ -80,7 +81,7 @@ func (t *Telemetry) Hooks() kloop.Hooks {
 	ctx := context.Background()
 	return kloop.Hooks{
 		OnRecords: func(tp kloop.TopicPartition, records, bytes int) {
-			attrs := t.at(tp, semconv.MessagingOperationName("poll"))
+			attrs := t.partitionAttributes(tp, semconv.MessagingOperationName("poll"))
 			t.records.Add(ctx, int64(records), attrs)
 			t.bytes.Add(ctx, int64(bytes), attrs)
 		},
@@ -89,35 +90,21 @@ func (t *Telemetry) Hooks() kloop.Hooks {
 			if err != nil {
 				attrs = append(attrs, errorType(err))
 			}
-			t.commits.Record(ctx, took.Seconds(), t.with(attrs...))
+			t.commits.Record(ctx, took.Seconds(), t.attributes(attrs...))
 		},
 		OnRebalance: func(r kloop.Rebalance) {
-			t.rebalances.Record(ctx, r.Took.Seconds(), t.with())
-			t.moved.Add(ctx, int64(r.Assigned), t.with(changeKey.String("assigned")))
-			t.moved.Add(ctx, int64(r.Revoked), t.with(changeKey.String("revoked")))
-			t.moved.Add(ctx, int64(r.Lost), t.with(changeKey.String("lost")))
+			t.rebalances.Record(ctx, r.Took.Seconds(), t.attributes())
+			t.moved.Add(ctx, int64(r.Assigned), t.attributes(changeKey.String("assigned")))
+			t.moved.Add(ctx, int64(r.Revoked), t.attributes(changeKey.String("revoked")))
+			t.moved.Add(ctx, int64(r.Lost), t.attributes(changeKey.String("lost")))
 		},
-		OnRefusedMark: func(tp kloop.TopicPartition, records int) { t.refused.Add(ctx, int64(records), t.at(tp)) },
+		OnRefusedMark: func(tp kloop.TopicPartition, records int) { t.refused.Add(ctx, int64(records), t.partitionAttributes(tp)) },
 		OnGap: func(gap kloop.Gap) {
-			attrs := t.at(gap.TopicPartition, causeKey.String(causeName(gap.Cause)))
+			attrs := t.partitionAttributes(gap.TopicPartition, causeKey.String(cmp.Or(sentinelName(gap.Cause), "_OTHER")))
 			t.gaps.Add(ctx, 1, attrs)
 			t.skipped.Add(ctx, max(gap.To-gap.From, 0), attrs)
 		},
 	}
-}
-
-func causeName(cause error) string {
-	switch {
-	case errors.Is(cause, kloop.ErrRetention):
-		return "retention"
-	case errors.Is(cause, kloop.ErrTruncated):
-		return "truncated"
-	case errors.Is(cause, kloop.ErrPastEnd):
-		return "past_end"
-	case errors.Is(cause, kloop.ErrTopicRecreated):
-		return "topic_recreated"
-	}
-	return "_OTHER"
 }
 
 // Observe reports lag, buffer use, the number of partitions and readiness from
@@ -132,7 +119,7 @@ func (t *Telemetry) Observe(c *kloop.Consumer) (metric.Registration, error) {
 		if err != nil && !errors.Is(err, kloop.ErrClosed) {
 			return err
 		}
-		common, ready := t.with(), int64(0)
+		common, ready := t.attributes(), int64(0)
 		if status.Ready {
 			ready = 1
 		}
@@ -141,7 +128,7 @@ func (t *Telemetry) Observe(c *kloop.Consumer) (metric.Registration, error) {
 		o.ObserveInt64(t.partitions, int64(len(status.Partitions)), common)
 		for _, p := range status.Partitions {
 			if p.Lag >= 0 {
-				o.ObserveInt64(t.lag, p.Lag, t.at(p.TopicPartition))
+				o.ObserveInt64(t.lag, p.Lag, t.partitionAttributes(p.TopicPartition))
 			}
 		}
 		return nil

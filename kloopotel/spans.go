@@ -15,22 +15,22 @@ import (
 	"github.com/kloop/kloop"
 )
 
-// unwoundError is the outcome of a handler that did not return.
-type unwoundError struct{}
+// panicError is recorded for a handler that did not return.
+type panicError struct{}
 
-func (unwoundError) Error() string     { return "the handler panicked or ended its goroutine" }
-func (unwoundError) ErrorType() string { return "panic" }
+func (panicError) Error() string     { return "the handler panicked or ended its goroutine" }
+func (panicError) ErrorType() string { return "panic" }
 
-// Handler wraps a handler for [kloop.Subscription.Run], or for a loop body to
-// call, so that each call is a process span as [Telemetry.Start] makes it. A panic
-// ends the span as failed and goes on. Nil gives nil, which Run refuses.
+// Handler wraps a handler so that each call gets a process span from [Telemetry.Start].
+// Pass the result to [kloop.Subscription.Run], or call it in a loop. A panic marks the
+// span as failed and is not recovered. If handle is nil, so is the result.
 func (t *Telemetry) Handler(handle func(context.Context, kloop.Record) error) func(context.Context, kloop.Record) error {
 	if handle == nil {
 		return nil
 	}
 	return func(ctx context.Context, rec kloop.Record) (err error) {
 		ctx, end := t.Start(ctx, rec)
-		err = unwoundError{}
+		err = panicError{}
 		defer func() { end(err) }()
 		return handle(ctx, rec)
 	}
@@ -42,8 +42,10 @@ func (t *Telemetry) Handler(handle func(context.Context, kloop.Record) error) fu
 //
 // Call end once, with the outcome. It also records messaging.process.duration.
 func (t *Telemetry) Start(ctx context.Context, recs ...kloop.Record) (_ context.Context, end func(error)) {
-	name, shared := "process", make([]attribute.KeyValue, 0, len(t.common)+5)
-	shared = append(append(shared, t.common...), semconv.MessagingOperationName("process"))
+	name := "process"
+	shared := make([]attribute.KeyValue, 0, len(t.common)+5) // for both the span and the metric
+	shared = append(shared, t.common...)
+	shared = append(shared, semconv.MessagingOperationName("process"))
 	if len(recs) > 0 && !slices.ContainsFunc(recs, func(r kloop.Record) bool { return r.Topic != recs[0].Topic }) {
 		name += " " + recs[0].Topic
 		shared = append(shared, semconv.MessagingDestinationName(recs[0].Topic))
@@ -52,27 +54,28 @@ func (t *Telemetry) Start(ctx context.Context, recs ...kloop.Record) (_ context.
 		}
 	}
 
-	own := append(make([]attribute.KeyValue, 0, 3), semconv.MessagingOperationTypeProcess)
+	spanOnly := append(make([]attribute.KeyValue, 0, 3), semconv.MessagingOperationTypeProcess)
 	var links []trace.Link
 	if len(recs) == 1 {
-		own = append(own, semconv.KafkaOffsetKey.Int64(recs[0].Offset))
+		spanOnly = append(spanOnly, semconv.KafkaOffsetKey.Int64(recs[0].Offset))
 		if recs[0].Value == nil {
-			own = append(own, semconv.KafkaMessageTombstone(true))
+			spanOnly = append(spanOnly, semconv.KafkaMessageTombstone(true))
 		}
-		origin := t.origin(&recs[0])
-		ctx, links = withBaggage(ctx, baggage.FromContext(origin)), appendLink(origin, links)
+		producer := t.producerContext(&recs[0])
+		ctx = withBaggage(ctx, baggage.FromContext(producer))
+		links = appendLink(producer, links)
 	} else {
-		own = append(own, semconv.MessagingBatchMessageCount(len(recs)))
+		spanOnly = append(spanOnly, semconv.MessagingBatchMessageCount(len(recs)))
 		for i := range recs {
 			rec := &recs[i]
-			links = appendLink(t.origin(rec), links,
+			links = appendLink(t.producerContext(rec), links,
 				semconv.MessagingDestinationName(rec.Topic), partitionID(rec.Partition), semconv.KafkaOffsetKey.Int64(rec.Offset))
 		}
 	}
 
 	began := time.Now()
 	ctx, span := t.tracer.Start(ctx, name, trace.WithSpanKind(trace.SpanKindConsumer),
-		trace.WithAttributes(shared...), trace.WithAttributes(own...), trace.WithLinks(links...))
+		trace.WithAttributes(shared...), trace.WithAttributes(spanOnly...), trace.WithLinks(links...))
 	return ctx, func(err error) {
 		if err != nil {
 			failure := errorType(err)
@@ -87,23 +90,23 @@ func (t *Telemetry) Start(ctx context.Context, recs ...kloop.Record) (_ context.
 	}
 }
 
-// origin is the producer's context. It starts empty, or a record without headers
-// would link to the caller's own span.
-func (t *Telemetry) origin(rec *kloop.Record) context.Context {
+// producerContext reads the producer's trace context from a record's headers. It starts
+// from an empty context, since a record without one must not link to the caller's span.
+func (t *Telemetry) producerContext(rec *kloop.Record) context.Context {
 	if len(rec.Headers) == 0 {
 		return context.Background()
 	}
 	return t.propagator.Extract(context.Background(), headers(rec.Headers))
 }
 
-func appendLink(origin context.Context, links []trace.Link, attrs ...attribute.KeyValue) []trace.Link {
-	if link := trace.LinkFromContext(origin, attrs...); link.SpanContext.IsValid() {
+func appendLink(producer context.Context, links []trace.Link, attrs ...attribute.KeyValue) []trace.Link {
+	if link := trace.LinkFromContext(producer, attrs...); link.SpanContext.IsValid() {
 		return append(links, link)
 	}
 	return links
 }
 
-// withBaggage lays a record's baggage over that of ctx.
+// withBaggage adds a record's baggage to ctx. Where both have a key, the record's value wins.
 func withBaggage(ctx context.Context, carried baggage.Baggage) context.Context {
 	if carried.Len() == 0 {
 		return ctx
@@ -118,7 +121,7 @@ func withBaggage(ctx context.Context, carried baggage.Baggage) context.Context {
 // headers is a read-only propagation.TextMapCarrier.
 type headers []kloop.Header
 
-// Get returns the key's last value, since a forwarder appends its own.
+// Get returns the key's last value, since a service that forwards a record appends its own.
 func (h headers) Get(key string) string {
 	for _, header := range slices.Backward(h) {
 		if header.Key == key {

@@ -5,12 +5,10 @@
 package kloopotel
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"strconv"
 
-	"github.com/IBM/sarama"
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
@@ -27,8 +25,8 @@ const scope = "github.com/kloop/kloop/kloopotel"
 type Config struct {
 	// Group is the consumer's group, for messaging.consumer.group.name.
 	Group string
-	// Attributes go on every metric and span. Consumers of one group in one
-	// process need one that tells them apart, such as messaging.client.id.
+	// Attributes go on every metric and span. If a process has several consumers of
+	// one group, give each an attribute that differs, such as messaging.client.id.
 	Attributes []attribute.KeyValue
 
 	MeterProvider  metric.MeterProvider
@@ -75,23 +73,16 @@ func New(cfg Config) (*Telemetry, error) {
 	return t, nil
 }
 
-// with returns the common attributes and more.
-func (t *Telemetry) with(more ...attribute.KeyValue) metric.MeasurementOption {
+// attributes returns the given attributes together with those that every metric has.
+func (t *Telemetry) attributes(more ...attribute.KeyValue) metric.MeasurementOption {
 	return metric.WithAttributeSet(attribute.NewSet(slices.Concat(t.common, more)...))
 }
 
-func (t *Telemetry) at(tp kloop.TopicPartition, more ...attribute.KeyValue) metric.MeasurementOption {
-	return t.with(append(more, semconv.MessagingDestinationName(tp.Topic), partitionID(tp.Partition))...)
+// partitionAttributes is attributes with a topic and partition added.
+func (t *Telemetry) partitionAttributes(tp kloop.TopicPartition, more ...attribute.KeyValue) metric.MeasurementOption {
+	return t.attributes(append(more, semconv.MessagingDestinationName(tp.Topic), partitionID(tp.Partition))...)
 }
 
 func partitionID(partition int32) attribute.KeyValue {
 	return semconv.MessagingDestinationPartitionID(strconv.Itoa(int(partition)))
-}
-
-// errorType is a broker's error code, or else the error's Go type.
-func errorType(err error) attribute.KeyValue {
-	if code, ok := errors.AsType[sarama.KError](err); ok {
-		return semconv.ErrorTypeKey.String(strconv.Itoa(int(code)))
-	}
-	return semconv.ErrorType(err)
 }
