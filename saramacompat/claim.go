@@ -17,32 +17,40 @@ const maxBacklog = 2000
 
 var errRevoked = errors.New("saramacompat: the partition was revoked")
 
-// claim is a sarama.ConsumerGroupClaim. The session pushes records to its backlog,
-// and a goroutine of its own feeds them to the handler.
+// claim is a sarama.ConsumerGroupClaim. The session adds records to its backlog, and
+// a goroutine of its own moves them from there to the handler's channel.
 type claim struct {
 	session *session
 	tp      kloop.TopicPartition
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
-	done    chan struct{} // closed when the handler and the feeder have ended
+	done    chan struct{} // closed when the handler and sendBacklog have returned
 
 	mark     mark
 	initial  int64
 	messages chan *sarama.ConsumerMessage
-	arrived  chan struct{}
+	arrived  chan struct{} // signals that the backlog has grown
 	end      atomic.Int64
-	// endStale is set when records have come since end was asked for.
+	// endStale is set when records have arrived since end was last updated.
 	endStale atomic.Bool
 
 	mu      sync.Mutex
-	backlog [][]sarama.ConsumerMessage
-	// count and bytes measure the backlog.
+	backlog backlog
+	state   claimState
+}
+
+// backlog holds the messages that wait for room in a claim's channel.
+type backlog struct {
+	batches      [][]sarama.ConsumerMessage
 	count, bytes int
-	start        int64 // the offset of its Seek
-	reading      bool  // from its Seek until the feeder ends
-	fed          bool  // has had a record
-	paused       bool  // by the application
-	flowing      bool  // what the consumer was last told
+}
+
+type claimState struct {
+	start      int64 // the offset of the claim's Seek
+	reading    bool  // from that Seek until the channel is closed
+	hasRecords bool  // the claim has been given at least one record
+	paused     bool  // by the application
+	fetching   bool  // the kloop consumer was last told to resume the partition
 }
 
 func newClaim(s *session, tp kloop.TopicPartition) *claim {
@@ -54,87 +62,105 @@ func newClaim(s *session, tp kloop.TopicPartition) *claim {
 	return c
 }
 
+// run calls ConsumeClaim. As in sarama, its return ends the session, unless the
+// partition was revoked.
 func (c *claim) run() {
 	s, g := c.session, c.session.group
-	var feeder sync.WaitGroup
+	var sender sync.WaitGroup
 	defer close(c.done)
-	defer feeder.Wait()
+	defer sender.Wait()
 	defer func() {
-		if !errors.Is(context.Cause(c.ctx), errRevoked) && g.life.Err() == nil {
+		if !errors.Is(context.Cause(c.ctx), errRevoked) && !g.closing() {
 			s.cancel(sarama.ErrSessionConsumeClaimExited)
 		}
 		c.cancel(nil)
 	}()
-	if c.ctx.Err() != nil || g.life.Err() != nil {
+	if c.ctx.Err() != nil || g.closing() || !c.startWithRetries() {
 		return
 	}
-	// A partition that cannot start, as for want of a leader, disturbs no other.
-	for err := c.begin(); err != nil; err = c.begin() {
-		if c.ctx.Err() == nil && !errors.Is(err, kloop.ErrNotAssigned) {
-			g.errors.reportFor(c.tp, err)
-		}
-		if sleep(c.ctx, max(s.cfg.Consumer.Retry.Backoff, statusEvery)) != nil {
-			return
-		}
-	}
-	feeder.Go(c.feed)
-	defer g.inside.enter()()
+	sender.Go(c.sendBacklog)
+	remove := g.inHandler.addCurrent()
+	defer remove()
 	if err := s.handler.ConsumeClaim(s, c); err != nil {
 		g.errors.reportFor(c.tp, err)
 	}
 }
 
-// begin moves the partition to the mark, so that whatever an earlier session
-// received and did not commit comes again.
-func (c *claim) begin() error {
+// startWithRetries returns false if the claim ends before it could start. A partition
+// that cannot start, for example because it has no leader, disturbs no other.
+func (c *claim) startWithRetries() bool {
+	s := c.session
+	for {
+		err := c.start()
+		if err == nil {
+			return true
+		}
+		if c.ctx.Err() == nil && !errors.Is(err, kloop.ErrNotAssigned) {
+			s.group.errors.reportFor(c.tp, err)
+		}
+		if sleep(c.ctx, max(s.cfg.Consumer.Retry.Backoff, statusInterval)) != nil {
+			return false
+		}
+	}
+}
+
+// start seeks to the mark, so that whatever an earlier session received and did not
+// commit is delivered again.
+func (c *claim) start() error {
 	s, g := c.session, c.session.group
-	if !c.mark.state().open {
+	if !c.mark.snapshot().writable {
 		committed, err := s.consumer.Committed(c.ctx, c.tp)
 		if err != nil {
 			return err
 		}
 		c.mark.load(c.tp, committed)
 	}
-	state := c.mark.state()
-	end, err := c.lookUp(c.ctx, kloop.AtEnd())
+	mark := c.mark.snapshot()
+	newest, err := c.lookUp(c.ctx, kloop.AtEnd())
 	if err != nil {
 		return err
 	}
-	c.end.Store(end)
-	start := state.Offset
-	if c.initial = start; start < 0 {
-		c.initial = s.cfg.Consumer.Offsets.Initial
-		if start, err = c.initialStart(end, state.dirty); err != nil {
+	c.end.Store(newest)
+	var oldest int64
+	if mark.Offset < 0 {
+		oldest, err = c.lookUp(c.ctx, kloop.AtStart())
+		if err != nil {
 			return err
 		}
-		c.mark.resolve(start)
 	}
 
+	// One lock covers the choice and the Seek, so that a topic cannot be found to be
+	// new between the two.
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	start := mark.Offset
+	c.initial = mark.Offset
+	if mark.Offset < 0 {
+		c.initial = s.cfg.Consumer.Offsets.Initial
+		start = c.initialOffset(oldest, newest, mark.dirty)
+		c.mark.resolve(start)
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if err := s.consumer.Seek(c.ctx, c.tp, kloop.AtOffset(start)); err != nil {
 		return err
 	}
-	c.start, c.reading, c.paused = start, true, g.paused[c.tp]
-	c.setFlowing(!c.paused)
+	c.state.start, c.state.reading, c.state.paused = start, true, g.paused[c.tp]
+	c.setFetching(!c.state.paused)
 	return nil
 }
 
-// initialStart returns the offset that Consumer.Offsets.Initial stands for. Only
-// a reset looks for the newest again.
-func (c *claim) initialStart(end int64, reset bool) (int64, error) {
+// initialOffset returns the offset that Consumer.Offsets.Initial stands for. reset says
+// that the handler asked for it with ResetOffset. The caller holds the group's mutex.
+func (c *claim) initialOffset(oldest, newest int64, reset bool) int64 {
+	starts := c.session.group.starts
 	if c.initial == sarama.OffsetOldest {
-		return c.lookUp(c.ctx, kloop.AtStart())
+		return oldest
 	}
-	g := c.session.group
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if _, known := g.starts[c.tp]; reset || !known {
-		g.starts[c.tp] = end
+	if reset {
+		starts.chosen[c.tp] = newest
 	}
-	return g.starts[c.tp], nil
+	return starts.choose(c.tp, oldest, newest)
 }
 
 func (c *claim) lookUp(ctx context.Context, at kloop.Position) (int64, error) {
@@ -142,44 +168,36 @@ func (c *claim) lookUp(ctx context.Context, at kloop.Position) (int64, error) {
 	return offsets[c.tp], err
 }
 
-// push adds records of the claim's partition. Those from before its Seek are dropped.
-func (c *claim) push(recs []kloop.Record) {
+// add appends records of the claim's partition to the backlog.
+func (c *claim) add(recs []kloop.Record) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if !c.reading {
+	// Records that were read before the claim's Seek come first, and are dropped.
+	for len(recs) > 0 && !c.session.consumer.Owns(recs[0]) {
+		recs = recs[1:]
+	}
+	if !c.state.reading || len(recs) == 0 {
 		return
 	}
-	msgs := make([]sarama.ConsumerMessage, 0, len(recs))
+	c.backlog.batches = append(c.backlog.batches, toMessages(recs))
+	c.backlog.count += len(recs)
 	for i := range recs {
-		if rec := &recs[i]; c.session.consumer.Owns(*rec) {
-			msgs = append(msgs, toMessage(rec))
-			c.bytes += len(rec.Key) + len(rec.Value)
-		}
+		c.backlog.bytes += len(recs[i].Key) + len(recs[i].Value)
 	}
-	c.backlog, c.count, c.fed = append(c.backlog, msgs), c.count+len(msgs), c.fed || len(msgs) > 0
+	c.state.hasRecords = true
 	c.endStale.Store(true)
-	c.regulate()
+	c.updateFetching()
 	select {
 	case c.arrived <- struct{}{}:
 	default:
 	}
 }
 
-func toMessage(rec *kloop.Record) sarama.ConsumerMessage {
-	headers := make([]*sarama.RecordHeader, len(rec.Headers))
-	for i, h := range rec.Headers {
-		headers[i] = &sarama.RecordHeader{Key: []byte(h.Key), Value: h.Value}
-	}
-	return sarama.ConsumerMessage{
-		Topic: rec.Topic, Partition: rec.Partition, Offset: rec.Offset,
-		Key: rec.Key, Value: rec.Value, Headers: headers, Timestamp: rec.Timestamp,
-	}
-}
-
-// feed fills the channel until the claim ends. What is in the channel then stays
-// there: taking some back under a handler that still reads would leave a hole.
-func (c *claim) feed() {
-	defer c.session.group.inside.enter()()
+// sendBacklog fills the channel until the claim ends. Messages that are in the channel
+// then stay there: a handler that is still reading would otherwise skip some.
+func (c *claim) sendBacklog() {
+	remove := c.session.group.inHandler.addCurrent() // interceptors run here
+	defer remove()
 	defer close(c.messages)
 	defer c.stopReading()
 	for {
@@ -189,86 +207,57 @@ func (c *claim) feed() {
 			return
 		}
 		for _, msgs := range c.takeBacklog() {
-			for i := range msgs {
-				if !c.send(&msgs[i]) {
-					return
-				}
+			if !sendMessages(c.ctx, c.messages, msgs, c.session.cfg.Consumer.Interceptors) {
+				return
 			}
 		}
 	}
 }
 
-func (c *claim) send(msg *sarama.ConsumerMessage) bool {
-	if c.ctx.Err() != nil {
-		return false
-	}
-	for _, interceptor := range c.session.cfg.Consumer.Interceptors {
-		intercept(interceptor, msg)
-	}
-	select {
-	case c.messages <- msg: // far cheaper than a select with two cases
-		return true
-	default:
-	}
-	select {
-	case c.messages <- msg:
-		return true
-	case <-c.ctx.Done():
-		return false
-	}
-}
-
-func intercept(interceptor sarama.ConsumerInterceptor, msg *sarama.ConsumerMessage) {
-	defer func() {
-		if p := recover(); p != nil {
-			sarama.Logger.Printf("saramacompat: the consumer interceptor %T panicked: %v\n", interceptor, p)
-		}
-	}()
-	interceptor.OnConsume(msg)
-}
-
 func (c *claim) takeBacklog() [][]sarama.ConsumerMessage {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	backlog := c.backlog
-	c.backlog, c.count, c.bytes = nil, 0, 0
-	c.regulate()
-	return backlog
+	batches := c.backlog.batches
+	c.backlog = backlog{}
+	c.updateFetching()
+	return batches
 }
 
 func (c *claim) stopReading() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.reading, c.backlog = false, nil
-	c.regulate()
+	c.state.reading, c.backlog = false, backlog{}
+	c.updateFetching()
 }
 
-// setPaused reports whether the claim is running, and so took the change.
+// setPaused reports whether the claim is running. Only then does a pause count.
 func (c *claim) setPaused(paused bool) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.paused = paused
-	c.regulate()
-	return c.reading
+	c.state.paused = paused
+	c.updateFetching()
+	return c.state.reading
 }
 
-func (c *claim) progress() (start int64, reading, fed bool) {
+func (c *claim) currentState() claimState {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.start, c.reading, c.fed
+	return c.state
 }
 
-// regulate pauses or resumes the partition as needed. The caller holds c.mu.
-func (c *claim) regulate() {
-	room := c.count < maxBacklog && c.bytes < int(c.session.cfg.Consumer.Fetch.Default)
-	if want := c.reading && !c.paused && room; want != c.flowing {
-		c.setFlowing(want)
+// updateFetching pauses or resumes the partition as needed. The caller holds c.mu.
+func (c *claim) updateFetching() {
+	hasRoom := c.backlog.count < maxBacklog && c.backlog.bytes < int(c.session.cfg.Consumer.Fetch.Default)
+	wanted := c.state.reading && !c.state.paused && hasRoom
+	if wanted != c.state.fetching {
+		c.setFetching(wanted)
 	}
 }
 
-// setFlowing can fail only once the partition is gone, which ends the claim.
-func (c *claim) setFlowing(on bool) {
-	if c.flowing = on; on {
+// setFetching ignores errors. They mean that the partition is gone, which ends the claim.
+func (c *claim) setFetching(on bool) {
+	c.state.fetching = on
+	if on {
 		_ = c.session.consumer.Resume(context.Background(), c.tp)
 	} else {
 		_ = c.session.consumer.Pause(context.Background(), c.tp)
@@ -287,11 +276,11 @@ func (c *claim) InitialOffset() int64 { return c.initial }
 // Messages implements sarama.ConsumerGroupClaim.
 func (c *claim) Messages() <-chan *sarama.ConsumerMessage { return c.messages }
 
-// HighWaterMarkOffset implements sarama.ConsumerGroupClaim. Handlers call it for
-// each message, so the consumer is asked only when new records have come.
+// HighWaterMarkOffset implements sarama.ConsumerGroupClaim. Handlers call it for each
+// message, so the kloop consumer is asked only when new records have arrived.
 func (c *claim) HighWaterMarkOffset() int64 {
 	if c.endStale.Swap(false) {
-		c.session.refresh()
+		c.session.updateFromStatus()
 	}
 	return c.end.Load()
 }

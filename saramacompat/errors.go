@@ -13,18 +13,18 @@ import (
 // reporter is the group's Errors channel. It never blocks: as in sarama, an error
 // that finds the channel full is dropped.
 type reporter struct {
-	out      chan error
-	returned bool // Consumer.Return.Errors
+	out     chan error
+	enabled bool // Consumer.Return.Errors
 
 	mu    sync.Mutex
 	muted bool
 }
 
 func newReporter(cfg *settings) *reporter {
-	return &reporter{out: make(chan error, cfg.ChannelBufferSize), returned: cfg.Consumer.Return.Errors}
+	return &reporter{out: make(chan error, cfg.ChannelBufferSize), enabled: cfg.Consumer.Return.Errors}
 }
 
-// report passes on an error of kloop's, one for each partition that it names.
+// report passes on an error from kloop, as one ConsumerError for each partition that it names.
 func (r *reporter) report(err error) {
 	pe, named := errors.AsType[*kloop.PartitionError](err)
 	several, joined := err.(interface{ Unwrap() []error })
@@ -47,8 +47,9 @@ func (r *reporter) reportFor(tp kloop.TopicPartition, err error) {
 	r.send(err)
 }
 
+// send puts an error in the channel, or logs it if Consumer.Return.Errors is off.
 func (r *reporter) send(err error) {
-	if !r.returned {
+	if !r.enabled {
 		sarama.Logger.Println(err)
 		return
 	}
@@ -78,9 +79,10 @@ func (r *reporter) close() (last error) {
 	return last
 }
 
-// join is errors.Join, except that a lone error stays comparable with ==.
-func join(errs ...error) error {
-	if errs = slices.DeleteFunc(errs, func(err error) bool { return err == nil }); len(errs) == 1 {
+// joinErrors is errors.Join, except that a single error stays comparable with ==.
+func joinErrors(errs ...error) error {
+	errs = slices.DeleteFunc(errs, func(err error) bool { return err == nil })
+	if len(errs) == 1 {
 		return errs[0]
 	}
 	return errors.Join(errs...)

@@ -10,8 +10,8 @@ import (
 // caller's identity can tell whether waiting for the handler would deadlock.
 type goroutines struct{ ids sync.Map }
 
-// enter adds the calling goroutine, until leave.
-func (g *goroutines) enter() (leave func()) {
+// addCurrent adds the calling goroutine to the set, until remove is called.
+func (g *goroutines) addCurrent() (remove func()) {
 	id := goroutine.Current()
 	g.ids.Store(id, true)
 	return func() { g.ids.Delete(id) }

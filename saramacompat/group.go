@@ -1,7 +1,8 @@
-// Package saramacompat runs a [sarama.ConsumerGroupHandler] on kloop. Replace
-// sarama.NewConsumerGroup with [NewConsumerGroup] and change nothing else: the
-// group then uses KIP-848 where the broker has it, and Close may be called from
-// anywhere, the handler included.
+// Package saramacompat runs code that was written for sarama's consumers on kloop.
+// Replace sarama.NewConsumerGroup with [NewConsumerGroup] and change nothing else.
+// The group then uses KIP-848 where the broker has it, and Close may be called from
+// anywhere, the handler included. [NewConsumerGroupFromClient], [NewConsumer] and
+// [NewConsumerFromClient] replace sarama's functions of the same names.
 //
 // docs/migration.md lists the differences from sarama.
 package saramacompat
@@ -18,16 +19,16 @@ import (
 	"github.com/kloop/kloop"
 )
 
-// brokerWait bounds the last commit of a session, and the leave.
+// brokerWait bounds the last commit of a session, and the request to leave the group.
 const brokerWait = 10 * time.Second
 
-// NewConsumerGroup stands in for [sarama.NewConsumerGroup]. config is copied,
-// and nil means sarama's defaults. As with sarama, it fails if no broker
-// answers, unless Metadata.Full is off.
+// NewConsumerGroup replaces [sarama.NewConsumerGroup]. config is copied, and nil
+// means sarama's defaults. As with sarama, it fails if no broker answers, unless
+// Metadata.Full is off.
 //
-// The group's Close waits for Cleanup, the last commit and the leave, and every
-// call gives the same result. Inside a handler method or an interceptor it
-// returns nil at once, and Consume returns when that work is done.
+// The group's Close waits for Cleanup, commits, and leaves the group. Every call
+// gives the same result. Inside a handler method or an interceptor, Close returns
+// nil at once, and Consume returns when that work is done.
 func NewConsumerGroup(addrs []string, groupID string, config *sarama.Config) (sarama.ConsumerGroup, error) {
 	return NewConsumerGroupWith(addrs, groupID, config)
 }
@@ -37,19 +38,14 @@ func NewConsumerGroup(addrs []string, groupID string, config *sarama.Config) (sa
 // The group, the strategies, the initial offset and auto-commit always come from
 // groupID and config.
 func NewConsumerGroupWith(addrs []string, groupID string, config *sarama.Config, opts ...kloop.Option) (sarama.ConsumerGroup, error) {
-	cfg, err := newSettings(groupID, config, opts)
+	cfg, err := newGroupSettings(groupID, config, opts)
 	if err != nil {
 		return nil, err
 	}
-	g := &group{
-		cfg: cfg, addrs: slices.Clone(addrs), errors: newReporter(cfg),
-		turn: make(chan struct{}, 1), closed: make(chan struct{}),
-		paused: map[kloop.TopicPartition]bool{}, starts: map[kloop.TopicPartition]int64{},
-	}
-	g.life, g.endLife = context.WithCancel(context.Background())
+	g := newGroup(cfg, fixedBrokers(addrs))
 	m, err := g.currentMember()
 	if err == nil && cfg.Metadata.Full {
-		err = m.probe()
+		err = m.checkBrokers()
 	}
 	if err != nil {
 		_ = g.Close() // it has nothing to commit and no group to leave
@@ -58,42 +54,81 @@ func NewConsumerGroupWith(addrs []string, groupID string, config *sarama.Config,
 	return g, nil
 }
 
-// group is a sarama.ConsumerGroup. Its member outlives sessions, so that the end
-// of one costs no rebalance.
+// NewConsumerGroupFromClient replaces [sarama.NewConsumerGroupFromClient]. The group
+// takes the client's config and broker addresses, and makes its own connections.
+// Closing the group leaves the client open. Closing the client closes the group.
+func NewConsumerGroupFromClient(groupID string, client sarama.Client) (sarama.ConsumerGroup, error) {
+	return NewConsumerGroupFromClientWith(groupID, client)
+}
+
+// NewConsumerGroupFromClientWith is NewConsumerGroupFromClient with options, as for
+// [NewConsumerGroupWith].
+func NewConsumerGroupFromClientWith(groupID string, client sarama.Client, opts ...kloop.Option) (sarama.ConsumerGroup, error) {
+	if err := checkClient(client); err != nil {
+		return nil, err
+	}
+	cfg, err := newGroupSettings(groupID, client.Config(), opts)
+	if err == nil {
+		err = cfg.checkOptions()
+	}
+	if err != nil {
+		return nil, err
+	}
+	g := newGroup(cfg, brokersOf(client))
+	go func() {
+		if awaitClosed(g.open, client) {
+			_ = g.Close() // the application's own Close gets the same result
+		}
+	}()
+	return g, nil
+}
+
+// group is a sarama.ConsumerGroup. It keeps its member from one session to the next,
+// so that ending a session causes no rebalance.
 type group struct {
-	cfg    *settings
-	addrs  []string
-	errors *reporter
-	// inside holds the goroutines that run the handler, which Close must not block.
-	inside goroutines
+	cfg     *settings
+	brokers brokerList
+	errors  *reporter
+	starts  startOffsets
+	// inHandler holds the goroutines that run the handler, which Close must not block.
+	inHandler goroutines
 
-	life      context.Context // ends when Close begins
-	endLife   context.CancelFunc
-	closeOnce sync.Once
-	closed    chan struct{}
-	closeErr  error // set before closed is closed
+	open       context.Context // ends when Close begins
+	beginClose context.CancelFunc
+	closeOnce  sync.Once
+	closed     chan struct{}
+	closeErr   error // set before closed is closed
 
-	// turn is held by whoever drives the member, and guards the next three fields.
-	turn      chan struct{}
-	idle      *time.Timer
+	// busy is a lock that Consume holds, and Close takes for good. It guards the next
+	// three fields.
+	busy      chan struct{}
+	idleTimer *time.Timer
 	idleUntil time.Time
 	retryAt   time.Time
 
 	mu      sync.Mutex
 	member  *member
 	session *session
-	// lastCommit is the failure of the commit of a session that Close ended.
-	lastCommit error
-	paused     map[kloop.TopicPartition]bool
-	// starts holds what OffsetNewest came to in partitions with nothing committed.
-	// Looking it up again in the next session would skip records.
-	starts map[kloop.TopicPartition]int64
+	paused  map[kloop.TopicPartition]bool
+	// lastCommitErr is why the commit failed in a session that Close ended.
+	lastCommitErr error
 }
+
+func newGroup(cfg *settings, brokers brokerList) *group {
+	g := &group{
+		cfg: cfg, brokers: brokers, errors: newReporter(cfg), starts: newStartOffsets(),
+		busy: make(chan struct{}, 1), closed: make(chan struct{}), paused: map[kloop.TopicPartition]bool{},
+	}
+	g.open, g.beginClose = context.WithCancel(context.Background())
+	return g
+}
+
+func (g *group) closing() bool { return g.open.Err() != nil }
 
 // Consume implements sarama.ConsumerGroup.
 func (g *group) Consume(ctx context.Context, topics []string, handler sarama.ConsumerGroupHandler) error {
 	switch {
-	case g.life.Err() != nil:
+	case g.closing():
 		return sarama.ErrClosedConsumerGroup
 	case len(topics) == 0:
 		return errors.New("no topics provided")
@@ -101,36 +136,40 @@ func (g *group) Consume(ctx context.Context, topics []string, handler sarama.Con
 		return errors.New("saramacompat: ctx is nil")
 	case handler == nil:
 		return errors.New("saramacompat: handler is nil")
-	case g.inside.hasCurrent():
+	case g.inHandler.hasCurrent():
 		return errors.New("saramacompat: Consume was called from its own handler")
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer context.AfterFunc(g.life, cancel)()
+	stop := context.AfterFunc(g.open, cancel)
+	defer stop()
 
 	select {
-	case g.turn <- struct{}{}:
+	case g.busy <- struct{}{}:
 	case <-ctx.Done():
-		return g.unlessClosed(ctx.Err())
+		return g.closedOr(ctx.Err())
 	}
-	defer g.endTurn()
-	defer g.inside.enter()()
+	defer g.finishConsume()
+	remove := g.inHandler.addCurrent()
+	defer remove()
 
 	s, err := g.join(ctx, slices.Compact(slices.Sorted(slices.Values(topics))), handler)
 	if err != nil {
-		return g.unlessClosed(err)
+		return g.closedOr(err)
 	}
 	return s.run()
 }
 
-func (g *group) unlessClosed(err error) error {
-	if g.life.Err() != nil {
+// closedOr returns ErrClosedConsumerGroup once Close has begun, and err until then.
+func (g *group) closedOr(err error) error {
+	if g.closing() {
 		return sarama.ErrClosedConsumerGroup
 	}
 	return err
 }
 
-// join returns a session with the member's partitions, once they are settled.
+// join waits until the member's partitions have stopped moving, and returns a session
+// for them.
 func (g *group) join(ctx context.Context, topics []string, handler sarama.ConsumerGroupHandler) (*session, error) {
 	if err := sleep(ctx, time.Until(g.retryAt)); err != nil {
 		return nil, err
@@ -138,77 +177,81 @@ func (g *group) join(ctx context.Context, topics []string, handler sarama.Consum
 	m, err := g.currentMember()
 	if err == nil && m.sub != nil && !slices.Equal(m.topics, topics) {
 		// A static member leaves too, or a classic group would not see the change.
-		g.errors.report(g.dismiss(kloop.LeaveGroup()))
+		g.errors.report(g.closeMember(kloop.LeaveGroup()))
 		m, err = g.currentMember()
 	}
 	if err != nil {
 		return nil, err
 	}
-	status, err := m.settle(ctx, topics)
+	status, err := m.awaitAssignment(ctx, topics)
 	if err != nil {
 		if ctx.Err() == nil {
-			g.fail(err)
+			g.joinFailed(err)
 		}
 		return nil, err
 	}
 	return newSession(ctx, m, status, handler)
 }
 
-// fail lets the next Consume start afresh, after a backoff, since the cause may
-// have been cured by then. A fenced member stays so, or it would evict its twin.
-func (g *group) fail(err error) {
+// joinFailed makes the next Consume wait and then try with a new member, since the
+// cause may be gone by then. A fenced member is kept, because a new one would evict
+// the other process that has its instance id.
+func (g *group) joinFailed(err error) {
 	g.retryAt = time.Now().Add(g.cfg.Consumer.Group.Rebalance.Retry.Backoff)
 	if !errors.Is(err, sarama.ErrFencedInstancedId) {
-		_ = g.dismiss() // err says more
+		_ = g.closeMember() // err says more
 	}
 }
 
-// endTurn ends a Consume. It sees through a Close that could not wait, so that a
-// program which exits when Consume returns has left its group.
-func (g *group) endTurn() {
-	// sarama sends no heartbeats between sessions, so its partitions move on.
+// finishConsume unlocks g.busy. If Close has begun it waits for the end of that, so
+// that a program which exits when Consume returns has left its group.
+func (g *group) finishConsume() {
+	if g.closing() {
+		<-g.busy
+		<-g.closed
+		return
+	}
+	// sarama sends no heartbeats between sessions, so it would time out after this long.
 	timeout := g.cfg.Consumer.Group.Session.Timeout
 	g.idleUntil = time.Now().Add(timeout)
-	if g.idle == nil {
-		g.idle = time.AfterFunc(timeout, g.expire)
+	if g.idleTimer == nil {
+		g.idleTimer = time.AfterFunc(timeout, g.leaveIfIdle)
 	}
-	g.idle.Reset(timeout)
-	closing := g.life.Err() != nil
-	if closing {
-		g.idle.Stop()
-	}
-	<-g.turn
-	if closing {
-		<-g.closed
-	}
+	g.idleTimer.Reset(timeout)
+	<-g.busy
 }
 
-func (g *group) expire() {
+// leaveIfIdle gives the partitions up when the application has stopped calling Consume.
+func (g *group) leaveIfIdle() {
 	select {
-	case g.turn <- struct{}{}:
-		defer func() { <-g.turn }()
+	case g.busy <- struct{}{}:
+		defer func() { <-g.busy }()
 		if !time.Now().Before(g.idleUntil) {
-			g.errors.report(g.dismiss())
+			g.errors.report(g.closeMember())
 		}
-	case <-g.life.Done():
+	case <-g.open.Done():
 	}
 }
 
 // currentMember returns the member, and makes one if there is none.
-func (g *group) currentMember() (_ *member, err error) {
+func (g *group) currentMember() (*member, error) {
+	addrs, err := g.brokers()
+	if err != nil {
+		return nil, err
+	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.life.Err() != nil {
+	if g.closing() {
 		return nil, sarama.ErrClosedConsumerGroup
 	}
 	if g.member == nil {
-		g.member, err = newMember(g)
+		g.member, err = newMember(g, addrs)
 	}
 	return g.member, err
 }
 
-// dismiss closes the member, if there is one.
-func (g *group) dismiss(opts ...kloop.CloseOption) error {
+// closeMember closes the member, if there is one.
+func (g *group) closeMember(opts ...kloop.CloseOption) error {
 	g.mu.Lock()
 	m := g.member
 	g.member = nil
@@ -225,38 +268,39 @@ func (g *group) Errors() <-chan error { return g.errors.out }
 // Close implements sarama.ConsumerGroup.
 func (g *group) Close() error {
 	g.closeOnce.Do(func() {
-		g.endLife()
+		g.beginClose()
 		go g.shutDown()
 	})
-	if g.inside.hasCurrent() {
+	if g.inHandler.hasCurrent() {
 		return nil
 	}
 	<-g.closed
 	return g.closeErr
 }
 
+// shutDown waits for Consume to end, for the rebalance timeout at most, and leaves the group.
 func (g *group) shutDown() {
 	defer close(g.closed)
 	g.errors.mute()
-	var stuck error
+	var timeoutErr error
 	select {
-	case g.turn <- struct{}{}: // kept for good
-		if g.idle != nil {
-			g.idle.Stop()
+	case g.busy <- struct{}{}:
+		if g.idleTimer != nil {
+			g.idleTimer.Stop()
 		}
 	case <-time.After(g.cfg.Consumer.Group.Rebalance.Timeout):
 		if s := g.currentSession(); s != nil {
-			stuck = sarama.ErrRebalanceTimedOut
-			s.commitLast()
+			timeoutErr = sarama.ErrRebalanceTimedOut
+			s.commitBeforeRelease()
 		}
 	}
-	left := g.dismiss()
+	leaveErr := g.closeMember()
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.lastCommit != nil {
-		left = nil // it repeats that failure
+	if g.lastCommitErr != nil {
+		leaveErr = nil // it repeats that failure
 	}
-	g.closeErr = join(stuck, g.lastCommit, left, g.errors.close())
+	g.closeErr = joinErrors(timeoutErr, g.lastCommitErr, leaveErr, g.errors.close())
 }
 
 func (g *group) currentSession() *session {

@@ -53,6 +53,12 @@ func TestTheConstructorNeedsABrokerOnlyForFullMetadata(t *testing.T) {
 		link.Refuse()
 		require.ErrorIs(t, construct(), sarama.ErrOutOfBrokers)
 		require.Less(t, time.Since(began), 15*time.Second)
+
+		link.Heal()
+		link.BlackHole()
+		cfg.Metadata.Timeout, began = 2*time.Second, time.Now()
+		require.ErrorIs(t, construct(), sarama.ErrOutOfBrokers)
+		require.Less(t, time.Since(began), 4*time.Second)
 		cfg.Metadata.Full = false
 		require.NoError(t, construct())
 	})

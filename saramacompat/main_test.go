@@ -137,13 +137,17 @@ type running struct {
 }
 
 func (e *env) start(h sarama.ConsumerGroupHandler, topic string, opts ...kloop.Option) *running {
+	return e.startAll(h, []string{topic}, opts...)
+}
+
+func (e *env) startAll(h sarama.ConsumerGroupHandler, topics []string, opts ...kloop.Option) *running {
 	ctx, cancel := context.WithCancel(e.Context())
 	r := &running{ConsumerGroup: e.group(opts...), cancel: cancel, ended: make(chan error, 1)}
 	e.t.Cleanup(cancel)
 	go func() {
 		var err error
 		for err == nil && ctx.Err() == nil {
-			err = r.Consume(ctx, []string{topic}, h)
+			err = r.Consume(ctx, topics, h)
 		}
 		r.ended <- err
 	}()

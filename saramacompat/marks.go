@@ -1,11 +1,7 @@
 package saramacompat
 
 import (
-	"context"
-	"errors"
-	"math"
 	"sync"
-	"time"
 
 	"github.com/IBM/sarama"
 
@@ -18,12 +14,13 @@ import (
 type mark struct {
 	mu    sync.Mutex
 	point kloop.Checkpoint
-	// open is whether the handler may change point.
-	open bool
-	// edits counts the changes, and saved those that need no commit.
+	// writable is whether the handler may change point.
+	writable bool
+	// edits counts the changes. The first saved of them are committed or discarded.
 	edits, saved uint64
 }
 
+// load starts the mark at the partition's committed offset.
 func (m *mark) load(tp kloop.TopicPartition, committed map[kloop.TopicPartition]kloop.Checkpoint) {
 	point, ok := committed[tp]
 	if !ok {
@@ -31,20 +28,22 @@ func (m *mark) load(tp kloop.TopicPartition, committed map[kloop.TopicPartition]
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.point, m.open = point, true
+	m.point, m.writable = point, true
 }
 
+// move changes the mark, but only in the given direction.
 func (m *mark) move(to kloop.Checkpoint, forward bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.open && (to.Offset > m.point.Offset) == forward {
+	if m.writable && (to.Offset > m.point.Offset) == forward {
 		m.point = to
 		m.edits++
 	}
 }
 
-// rewind takes the mark back to offset, and returns where it then is. One that is
-// lower stays, and start stands in for none. If final, nothing changes it again.
+// rewind lowers the mark to offset, unless it is lower already, and returns the result.
+// A mark that was never set counts as being at start. If final is true, the handler
+// cannot change the mark afterwards.
 func (m *mark) rewind(offset, start int64, final bool) int64 {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -54,12 +53,12 @@ func (m *mark) rewind(offset, start int64, final bool) int64 {
 	if offset < m.point.Offset {
 		m.point = kloop.Checkpoint{Offset: offset}
 	}
-	m.open = m.open && !final
+	m.writable = m.writable && !final
 	m.edits++
 	return m.point.Offset
 }
 
-// resolve gives a reset to a negative offset its real one.
+// resolve replaces a negative offset from ResetOffset with the real one.
 func (m *mark) resolve(offset int64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -72,26 +71,28 @@ func (m *mark) resolve(offset int64) {
 func (m *mark) discard() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.open, m.saved = false, m.edits
+	m.writable, m.saved = false, m.edits
 }
 
+// save records that the changes up to the given count are committed.
 func (m *mark) save(edits uint64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.saved = max(m.saved, edits)
 }
 
-// markState is a mark at one moment.
-type markState struct {
+// markSnapshot is a mark at one moment.
+type markSnapshot struct {
 	kloop.Checkpoint
-	edits       uint64
-	open, dirty bool
+	edits    uint64
+	writable bool
+	dirty    bool // it has changes that are not committed
 }
 
-func (m *mark) state() markState {
+func (m *mark) snapshot() markSnapshot {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return markState{m.point, m.edits, m.open, m.edits > m.saved}
+	return markSnapshot{m.point, m.edits, m.writable, m.edits > m.saved}
 }
 
 // MarkMessage implements sarama.ConsumerGroupSession.
@@ -113,127 +114,4 @@ func (s *session) ResetOffset(topic string, partition int32, offset int64, metad
 	if c := s.claim(kloop.TopicPartition{Topic: topic, Partition: partition}); c != nil {
 		c.mark.move(kloop.Checkpoint{Offset: offset, Metadata: metadata}, false)
 	}
-}
-
-// Commit implements sarama.ConsumerGroupSession.
-func (s *session) Commit() { s.group.errors.report(s.commitPatiently()) }
-
-func (s *session) autoCommit() {
-	ticker := time.NewTicker(s.cfg.Consumer.Offsets.AutoCommit.Interval)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ticker.C:
-			// Once the session has ended, the last commit tries again and reports.
-			if err := s.commit(s.ctx); s.ctx.Err() == nil {
-				s.group.errors.report(err)
-			}
-		case <-s.ctx.Done():
-			return
-		}
-	}
-}
-
-// commitLast is auto-commit's turn before partitions are given up.
-func (s *session) commitLast() {
-	if !s.cfg.Consumer.Offsets.AutoCommit.Enable {
-		return
-	}
-	g, err := s.group, s.commitPatiently()
-	g.errors.report(err)
-	if g.life.Err() != nil {
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		g.lastCommit = join(g.lastCommit, err)
-	}
-}
-
-// commitPatiently gives up only when the session has ended and brokerWait has passed.
-func (s *session) commitPatiently() error {
-	ctx, cancel := context.WithCancel(context.Background())
-	defer cancel()
-	timer := time.AfterFunc(brokerWait, func() {
-		select {
-		case <-s.ctx.Done():
-			cancel()
-		case <-ctx.Done():
-		}
-	})
-	defer timer.Stop()
-	return s.commit(ctx)
-}
-
-// commit sends the marks that have changed. Each failure names its partition.
-func (s *session) commit(ctx context.Context) error {
-	select {
-	case s.committing <- struct{}{}:
-		defer func() { <-s.committing }()
-	case <-ctx.Done():
-		return sarama.ErrRequestTimedOut
-	}
-	return s.commitHeld(ctx)
-}
-
-// commitHeld is commit for a caller that holds s.committing.
-func (s *session) commitHeld(ctx context.Context) error {
-	var errs []error
-	var held map[*claim]bool
-	states := map[*claim]markState{}
-	for _, c := range s.allClaims() {
-		state := c.mark.state()
-		if !state.dirty {
-			continue
-		}
-		if held == nil {
-			held = s.refresh()
-		}
-		var err error
-		switch {
-		case !held[c]:
-			c.mark.discard()
-			err = kloop.ErrNotAssigned
-		case len(state.Metadata) > math.MaxInt16:
-			err = sarama.ErrOffsetMetadataTooLarge
-		case state.Offset < 0:
-			state.Offset, err = c.lookUp(ctx, s.cfg.initial)
-		}
-		if err != nil {
-			errs = append(errs, &kloop.PartitionError{TopicPartition: c.tp, Offset: state.Offset, Err: err})
-			continue
-		}
-		states[c] = state
-	}
-	return join(append(errs, s.send(ctx, states)...)...)
-}
-
-// send commits marks. CommitOffsets refuses them all for the sake of a partition
-// that has just gone or been deleted, so that one is dropped and the rest sent again.
-func (s *session) send(ctx context.Context, states map[*claim]markState) (errs []error) {
-	if len(states) == 0 {
-		return nil
-	}
-	points := make(map[kloop.TopicPartition]kloop.Checkpoint, len(states))
-	for c, state := range states {
-		points[c.tp] = state.Checkpoint
-	}
-	err := s.consumer.CommitOffsets(ctx, points)
-	if pe, named := errors.AsType[*kloop.PartitionError](err); named {
-		c := s.claim(pe.TopicPartition)
-		if _, sent := states[c]; sent && (errors.Is(pe, kloop.ErrNotAssigned) || errors.Is(pe, sarama.ErrUnknownTopicOrPartition)) {
-			c.mark.discard()
-			return []error{pe, s.commitHeld(ctx)}
-		}
-		return []error{err}
-	}
-	if err != nil && ctx.Err() != nil {
-		err = sarama.ErrRequestTimedOut
-	}
-	for c, state := range states {
-		if err == nil {
-			c.mark.save(state.edits)
-		} else {
-			errs = append(errs, &kloop.PartitionError{TopicPartition: c.tp, Offset: state.Offset, Err: err})
-		}
-	}
-	return errs
 }

@@ -14,104 +14,127 @@ import (
 )
 
 const (
-	// statusEvery is how often a joining member is looked at. No callback tells
-	// of an empty assignment, for which sarama still calls Setup.
-	statusEvery = 50 * time.Millisecond
-	// grantWait is how long a new KIP-848 member without partitions waits for
-	// some before it calls Setup. Their owner hears of the move at its next
-	// heartbeat, which by default is at most 5 s away.
-	grantWait = 6 * time.Second
+	// statusInterval is how often a joining member's status is checked. No callback
+	// reports an empty assignment, for which sarama still calls Setup.
+	statusInterval = 50 * time.Millisecond
+	// assignmentWait is how long a new KIP-848 member without partitions waits for some
+	// before it calls Setup. Their owner learns of the move at its next heartbeat,
+	// which by default is at most 5 s away.
+	assignmentWait = 6 * time.Second
 )
 
-// member is one kloop consumer with one subscription. Consume's goroutine is its
-// reader, and so runs its callbacks.
+// member is one kloop consumer with one subscription. Consume's goroutine reads the
+// subscription, so the callbacks run there too.
 type member struct {
 	group    *group
 	consumer *kloop.Consumer
-	// dismissed silences the callbacks, which from then on may run elsewhere.
-	dismissed atomic.Bool
+	// closing turns the callbacks off, since Close may run them on another goroutine.
+	closing atomic.Bool
 
 	sub      *kloop.Subscription
 	topics   []string
 	joinedAt time.Time
 	owned    map[kloop.TopicPartition]bool
 	session  *session // nil between sessions
-	wake     func()   // ends the wait of settle
+	wake     func()   // makes awaitAssignment check the status again
 }
 
-func newMember(g *group) (*member, error) {
-	consumer, err := kloop.NewConsumer(g.addrs, g.cfg.options...)
+func newMember(g *group, addrs []string) (*member, error) {
+	consumer, err := g.cfg.newConsumer(addrs)
 	if err != nil {
-		return nil, sarama.ConfigurationError(err.Error())
+		return nil, err
 	}
 	return &member{group: g, consumer: consumer, owned: map[kloop.TopicPartition]bool{}, wake: func() {}}, nil
 }
 
-// probe checks that a broker answers. What it says of the topic does not matter.
-func (m *member) probe() error {
+// checkBrokers checks that a broker answers. What it says about the topic does not matter.
+func (m *member) checkBrokers() error {
 	cfg := m.group.cfg
-	ctx, cancel := context.WithTimeout(context.Background(), cfg.Net.DialTimeout+cfg.Net.ReadTimeout)
+	timeout := cfg.Net.DialTimeout + cfg.Net.ReadTimeout
+	if cfg.Metadata.Timeout > 0 {
+		timeout = cfg.Metadata.Timeout
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
 	_, err := m.consumer.Partitions(ctx, "__consumer_offsets")
-	if _, answered := errors.AsType[*kloop.TopicError](err); answered || err == nil {
+	_, aboutTopic := errors.AsType[*kloop.TopicError](err)
+	if err == nil || aboutTopic {
 		return nil
 	}
 	return fmt.Errorf("%w: %w", sarama.ErrOutOfBrokers, err)
 }
 
 func (m *member) close(opts ...kloop.CloseOption) error {
-	m.dismissed.Store(true)
+	m.closing.Store(true)
 	ctx, cancel := context.WithTimeout(context.Background(), brokerWait)
 	defer cancel()
 	return m.consumer.CloseContext(ctx, opts...)
 }
 
-// settle subscribes if need be, and runs callbacks until no partition is moving.
-func (m *member) settle(ctx context.Context, topics []string) (status kloop.Status, err error) {
+// awaitAssignment subscribes if need be, and runs callbacks until no partition is moving.
+func (m *member) awaitAssignment(ctx context.Context, topics []string) (kloop.Status, error) {
 	if m.sub == nil {
 		listener := kloop.Listener{OnAssigned: m.onAssigned, OnRevoked: m.onRevoked, OnLost: m.onLost, OnGap: m.onGap}
-		if m.sub, err = m.consumer.Subscribe(ctx, topics, kloop.WithManualMarks(), kloop.WithListener(listener)); err != nil {
-			return status, err
+		sub, err := m.consumer.Subscribe(ctx, topics, kloop.WithManualMarks(), kloop.WithListener(listener))
+		if err != nil {
+			return kloop.Status{}, err
 		}
-		m.topics = topics
+		m.sub, m.topics = sub, topics
 	}
 	for {
-		if status, err = m.consumer.Status(ctx); err != nil || m.settled(status) {
-			return status, err
+		status, err := m.consumer.Status(ctx)
+		if err != nil {
+			return kloop.Status{}, err
 		}
-		var tick context.Context
-		tick, m.wake = context.WithTimeout(ctx, statusEvery)
-		_, err = m.sub.Poll(tick) // each claim seeks to its start, so records do not matter yet
-		woken := errors.Is(err, tick.Err())
-		m.wake()
-		if _, onePartition := errors.AsType[*kloop.PartitionError](err); onePartition {
-			m.group.errors.report(err)
-		} else if err != nil && !woken {
-			return status, err
+		m.group.addNewTopics(status.MissingTopics...)
+		if m.isStable(status) {
+			if m.joinedAt.IsZero() {
+				m.joinedAt = time.Now()
+			}
+			if len(m.owned) > 0 || status.Protocol == kloop.ProtocolClassic || time.Since(m.joinedAt) >= assignmentWait {
+				return status, nil
+			}
+		}
+		if err := m.runCallbacks(ctx); err != nil {
+			return kloop.Status{}, err
 		}
 	}
 }
 
-func (m *member) settled(status kloop.Status) bool {
+// isStable reports whether the member is in its group and its callbacks have caught up.
+func (m *member) isStable(status kloop.Status) bool {
 	moving := func(p kloop.PartitionStatus) bool {
 		return !m.owned[p.TopicPartition] || p.Gate == kloop.GateAnnouncing || p.Gate == kloop.GateRevoking
 	}
-	if status.State != kloop.StateStable || len(status.Partitions) != len(m.owned) || slices.ContainsFunc(status.Partitions, moving) {
-		return false
-	}
-	if m.joinedAt.IsZero() {
-		m.joinedAt = time.Now()
-	}
-	return len(m.owned) > 0 || status.Protocol == kloop.ProtocolClassic || time.Since(m.joinedAt) >= grantWait
+	return status.State == kloop.StateStable && len(status.Partitions) == len(m.owned) && !slices.ContainsFunc(status.Partitions, moving)
 }
 
-// note records a change of ownership, and returns the session that must hear of it.
-func (m *member) note(tps []kloop.TopicPartition, owned bool) *session {
-	if m.dismissed.Load() {
+// runCallbacks polls until a callback has run, or for statusInterval. It drops any
+// records, since each claim will seek to its own start.
+func (m *member) runCallbacks(ctx context.Context) error {
+	pollCtx, cancel := context.WithTimeout(ctx, statusInterval)
+	defer cancel()
+	m.wake = cancel
+	_, err := m.sub.Poll(pollCtx)
+	if _, onePartition := errors.AsType[*kloop.PartitionError](err); onePartition {
+		m.group.errors.report(err)
+		return nil
+	}
+	if errors.Is(err, pollCtx.Err()) {
+		return nil
+	}
+	return err
+}
+
+// setOwned records a change of ownership. It returns the session to tell, or nil.
+func (m *member) setOwned(tps []kloop.TopicPartition, owned bool) *session {
+	if m.closing.Load() {
 		return nil
 	}
 	for _, tp := range tps {
-		if m.owned[tp] = true; !owned {
+		if owned {
+			m.owned[tp] = true
+		} else {
 			delete(m.owned, tp)
 		}
 	}
@@ -120,12 +143,13 @@ func (m *member) note(tps []kloop.TopicPartition, owned bool) *session {
 }
 
 func (m *member) onAssigned(ctx context.Context, tps []kloop.TopicPartition) error {
-	// This only saves fetches that no claim wants yet, so a refusal does no harm.
+	// This only saves fetches that no claim wants yet, so a failure does no harm.
 	_ = m.consumer.Pause(ctx, tps...)
-	switch s := m.note(tps, true); {
+	s := m.setOwned(tps, true)
+	switch {
 	case s == nil:
 	case s.cfg.cooperative:
-		s.extend(tps)
+		s.addClaims(tps)
 	default:
 		s.cancel(sarama.ErrRebalanceInProgress)
 	}
@@ -133,27 +157,36 @@ func (m *member) onAssigned(ctx context.Context, tps []kloop.TopicPartition) err
 }
 
 func (m *member) onRevoked(ctx context.Context, tps []kloop.TopicPartition) error {
-	switch s := m.note(tps, false); {
+	s := m.setOwned(tps, false)
+	switch {
 	case s == nil:
 	case s.cfg.cooperative:
-		s.shrink(ctx, tps, kloop.DelayRelease(ctx))
+		s.revokeClaims(ctx, tps, kloop.DelayRelease(ctx))
 	default:
 		s.cancel(sarama.ErrRebalanceInProgress)
-		s.release()
+		s.finish()
 	}
 	return nil
 }
 
 func (m *member) onLost(_ context.Context, tps []kloop.TopicPartition) error {
-	if s := m.note(tps, false); s != nil {
-		s.lose()
+	s := m.setOwned(tps, false)
+	if s != nil {
+		s.endAsLost()
 	}
 	return nil
 }
 
 func (m *member) onGap(_ context.Context, gap kloop.Gap) error {
-	if s := m.note(nil, true); s != nil {
-		return s.jump(gap)
+	if m.closing.Load() {
+		return nil
 	}
-	return nil
+	if errors.Is(gap.Cause, kloop.ErrTopicRecreated) {
+		m.group.addNewTopics(gap.Topic)
+	}
+	m.wake()
+	if m.session == nil {
+		return nil
+	}
+	return m.session.handleGap(gap)
 }

@@ -41,7 +41,11 @@ func (g *group) setPaused(chosen func(kloop.TopicPartition) bool, paused bool) {
 		return
 	}
 	for _, c := range g.session.allClaims() {
-		if chosen(c.tp) && c.setPaused(paused) && paused {
+		if !chosen(c.tp) {
+			continue
+		}
+		running := c.setPaused(paused)
+		if running && paused {
 			g.paused[c.tp] = true
 		}
 	}

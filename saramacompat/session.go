@@ -25,16 +25,17 @@ type session struct {
 
 	ctx    context.Context
 	cancel context.CancelCauseFunc
-	// workers are the claims, the revocations under way and auto-commit.
+	// workers are the goroutines of the claims, of revocations and of auto-commit.
 	workers sync.WaitGroup
 
 	memberID   string
 	generation atomic.Int32
-	// committing is held across a commit, so that none overtakes a newer one.
+	// committing is a lock that is held during a commit, so that an old commit cannot
+	// overwrite a newer one.
 	committing chan struct{}
 
 	// These belong to Consume's goroutine.
-	released   bool
+	finished   bool
 	cleanupErr error
 
 	mu     sync.RWMutex
@@ -47,7 +48,8 @@ func newSession(ctx context.Context, m *member, status kloop.Status, handler sar
 	var committed map[kloop.TopicPartition]kloop.Checkpoint
 	if len(tps) > 0 {
 		var err error
-		if committed, err = m.consumer.Committed(ctx, tps...); err != nil {
+		committed, err = m.consumer.Committed(ctx, tps...)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -64,7 +66,7 @@ func newSession(ctx context.Context, m *member, status kloop.Status, handler sar
 	return s, nil
 }
 
-// run is the life of a session, from Setup to the last commit.
+// run calls Setup, runs the claims until the session ends, calls Cleanup and commits.
 func (s *session) run() error {
 	s.attach()
 	defer s.detach()
@@ -72,29 +74,30 @@ func (s *session) run() error {
 		s.workers.Go(s.autoCommit)
 	}
 	if err := s.handler.Setup(s); err != nil {
-		s.release()
+		s.finish()
 		return err
 	}
 	for _, c := range s.allClaims() {
 		s.workers.Go(c.run)
 	}
-	s.pump()
-	s.release()
+	s.deliver()
+	s.finish()
 	if errors.Is(context.Cause(s.ctx), sarama.ErrRebalanceTimedOut) {
 		return sarama.ErrRebalanceTimedOut
 	}
 	return s.cleanupErr
 }
 
+// attach makes s the group's current session.
 func (s *session) attach() {
 	g := s.group
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.session, s.member.session = s, s
-	maps.DeleteFunc(g.starts, func(tp kloop.TopicPartition, _ int64) bool { return !s.member.owned[tp] })
+	g.starts.forget(func(tp kloop.TopicPartition) bool { return !s.member.owned[tp] })
 }
 
-// detach also stops the workers, in case Setup has panicked.
+// detach undoes attach. It also stops the workers, in case Setup has panicked.
 func (s *session) detach() {
 	s.cancel(nil)
 	s.workers.Wait()
@@ -104,13 +107,19 @@ func (s *session) detach() {
 	g.session, s.member.session = nil, nil
 }
 
-// pump hands records to the claims until the session ends.
-func (s *session) pump() {
+// deliver hands records to the claims until the session ends.
+func (s *session) deliver() {
 	for s.ctx.Err() == nil {
 		recs, err := s.member.sub.Poll(s.ctx)
 		if err == nil {
 			s.dispatch(recs)
-		} else if s.ctx.Err() == nil && !s.endIfFailed() {
+			continue
+		}
+		if s.ctx.Err() != nil {
+			return
+		}
+		ended := s.endIfFailed()
+		if !ended {
 			s.group.errors.report(err)
 		}
 	}
@@ -129,6 +138,7 @@ func (s *session) endIfFailed() bool {
 	return true
 }
 
+// dispatch gives each run of records from one partition to that partition's claim.
 func (s *session) dispatch(recs []kloop.Record) {
 	for len(recs) > 0 {
 		tp, n := kloop.TopicPartition{Topic: recs[0].Topic, Partition: recs[0].Partition}, 1
@@ -136,37 +146,38 @@ func (s *session) dispatch(recs []kloop.Record) {
 			n++
 		}
 		if c := s.claim(tp); c != nil {
-			c.push(recs[:n])
+			c.add(recs[:n])
 		}
 		recs = recs[n:]
 	}
 }
 
-// release ends the claims, calls Cleanup and commits, once.
-func (s *session) release() {
-	if s.released {
+// finish ends the claims, calls Cleanup and commits. Only the first call does anything.
+func (s *session) finish() {
+	if s.finished {
 		return
 	}
-	s.released = true
+	s.finished = true
 	s.cancel(nil)
 	s.workers.Wait()
-	if s.cleanupErr = s.handler.Cleanup(s); s.cleanupErr != nil {
+	s.cleanupErr = s.handler.Cleanup(s)
+	if s.cleanupErr != nil {
 		s.group.errors.send(s.cleanupErr)
 	}
-	s.commitLast()
-	// Whoever keeps the session must not commit into the next one.
+	s.commitBeforeRelease()
+	// A handler that keeps this session must not commit during the next one.
 	for _, c := range s.allClaims() {
 		c.mark.discard()
 	}
 }
 
-// extend starts claims for partitions that a cooperative rebalance has added.
-func (s *session) extend(tps []kloop.TopicPartition) {
+// addClaims starts claims for partitions that a cooperative rebalance has added.
+func (s *session) addClaims(tps []kloop.TopicPartition) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, tp := range tps {
 		if old := s.claims[tp]; old != nil {
-			// It has come back while its last claim is still running.
+			// The partition has come back while its last claim is still running.
 			old.mark.discard()
 			s.cancel(sarama.ErrRebalanceTimedOut)
 			continue
@@ -176,9 +187,9 @@ func (s *session) extend(tps []kloop.TopicPartition) {
 	}
 }
 
-// shrink ends the claims that a cooperative rebalance takes, commits, and calls
-// release. It does not wait, so the other claims go on. ctx is the revocation's.
-func (s *session) shrink(ctx context.Context, tps []kloop.TopicPartition, release func()) {
+// revokeClaims ends the claims that a cooperative rebalance takes away, commits, and
+// calls release. It does not wait, so the other claims go on. ctx is the revocation's.
+func (s *session) revokeClaims(ctx context.Context, tps []kloop.TopicPartition, release func()) {
 	var revoked []*claim
 	for _, tp := range tps {
 		if c := s.claim(tp); c != nil {
@@ -192,61 +203,64 @@ func (s *session) shrink(ctx context.Context, tps []kloop.TopicPartition, releas
 			select {
 			case <-c.done:
 			case <-ctx.Done():
-				s.giveUp(ctx)
+				s.abortRevocation(ctx)
 				return
 			}
 		}
-		s.commitLast()
+		s.commitBeforeRelease()
 		s.group.mu.Lock()
 		defer s.group.mu.Unlock()
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		for _, c := range revoked {
 			delete(s.claims, c.tp)
-			delete(s.group.starts, c.tp)
+			delete(s.group.starts.chosen, c.tp)
 		}
 	})
 }
 
-// giveUp ends the session because a revocation has ended before its claims.
-func (s *session) giveUp(revocation context.Context) {
+// abortRevocation ends the session because claims are still running when their
+// revocation is over.
+func (s *session) abortRevocation(revocation context.Context) {
 	if !errors.Is(context.Cause(revocation), context.DeadlineExceeded) {
-		s.lose()
+		s.endAsLost()
 		return
 	}
 	s.group.errors.send(sarama.ErrRebalanceTimedOut)
 	s.cancel(sarama.ErrRebalanceTimedOut)
 }
 
-// lose ends the session because the member is out of its group.
-func (s *session) lose() {
-	if !s.endIfFailed() {
+// endAsLost ends the session because the member is out of its group.
+func (s *session) endAsLost() {
+	ended := s.endIfFailed()
+	if !ended {
 		s.cancel(sarama.ErrUnknownMemberId)
 	}
 }
 
-// jump decides about a position that is out of range.
-func (s *session) jump(gap kloop.Gap) error {
+// handleGap decides whether a claim whose offset is out of range may go on elsewhere.
+func (s *session) handleGap(gap kloop.Gap) error {
 	c := s.claim(gap.TopicPartition)
 	if c == nil {
 		return nil
 	}
-	start, reading, fed := c.progress()
+	state := c.currentState()
 	switch {
-	case !reading: // its Seek is still to come
+	case !state.reading: // the claim has yet to seek, which will replace this position
 	case !s.cfg.Consumer.Group.ResetInvalidOffsets:
 		return &kloop.PartitionError{
 			TopicPartition: c.tp, Offset: gap.From, Err: fmt.Errorf("%w: %w", sarama.ErrOffsetOutOfRange, gap.Cause),
 		}
 	case !errors.Is(gap.Cause, kloop.ErrRetention):
-		// Messages from the old log may yet be marked, so their claim must end.
-		to := c.mark.rewind(gap.To, start, fed)
-		if fed {
+		// The handler could still mark messages from the old log, so a claim that has
+		// delivered any must end.
+		to := c.mark.rewind(gap.To, state.start, state.hasRecords)
+		if state.hasRecords {
 			s.cancel(gap.Cause)
 		}
 		s.group.mu.Lock()
 		defer s.group.mu.Unlock()
-		s.group.starts[c.tp] = to
+		s.group.starts.chosen[c.tp] = to
 	}
 	return nil
 }
@@ -263,31 +277,32 @@ func (s *session) allClaims() []*claim {
 	return slices.Collect(maps.Values(s.claims))
 }
 
-// refresh brings the generation and the high watermarks up to date, and returns
-// the claims whose partitions are still owned. One that was lost and has come
-// back is not among them: it stays unannounced for the rest of the session.
-func (s *session) refresh() map[*claim]bool {
-	held := map[*claim]bool{}
+// updateFromStatus brings the generation and the high watermarks up to date. It returns
+// the claims whose partitions are still owned. A partition that was lost and has come
+// back does not count, because its OnAssigned runs only after this session.
+func (s *session) updateFromStatus() map[*claim]bool {
+	owned := map[*claim]bool{}
 	status, err := s.consumer.Status(context.Background())
 	if err != nil {
-		return held
+		return owned
 	}
 	current := s.group.currentSession() == s
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	for _, p := range status.Partitions {
 		if c := s.claims[p.TopicPartition]; c != nil && current && p.Gate != kloop.GateAnnouncing {
-			held[c] = true
+			owned[c] = true
 			if p.End >= 0 {
 				c.end.Store(p.End)
 			}
 		}
 	}
-	// A session that has lost a partition keeps its generation, and so is fenced.
-	if current && len(held) == len(s.claims) && status.Epoch > 0 {
+	// A session that has lost a partition keeps its old generation, so that the broker
+	// refuses its transactions.
+	if current && len(owned) == len(s.claims) && status.Epoch > 0 {
 		s.generation.Store(status.Epoch)
 	}
-	return held
+	return owned
 }
 
 // Claims implements sarama.ConsumerGroupSession.
@@ -308,7 +323,7 @@ func (s *session) MemberID() string { return s.memberID }
 // GenerationID implements sarama.ConsumerGroupSession. A KIP-848 epoch can rise
 // at any heartbeat, so it is asked for each time.
 func (s *session) GenerationID() int32 {
-	s.refresh()
+	s.updateFromStatus()
 	return s.generation.Load()
 }
 
