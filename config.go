@@ -26,6 +26,7 @@ type config struct {
 	caller   appthread.Config
 	protocol Protocol
 	sarama   *sarama.Config
+	login    loginConfig
 	life     context.Context // ends at Close
 }
 
@@ -47,7 +48,7 @@ func configure(brokers []string, opts []Option) (background.Config, appthread.Co
 		}
 	}
 	if err == nil {
-		err = errors.Join(c.setBrokers(brokers), c.setProtocol())
+		err = errors.Join(c.setBrokers(brokers), c.setLogin(), c.setProtocol())
 	}
 	if err != nil {
 		return background.Config{}, appthread.Config{}, err

@@ -19,8 +19,9 @@ type Properties struct {
 	Options []Option
 	// Group is group.id, which Options also sets.
 	Group string
-	// Unused names the keys that have no effect, for a log. Text that does not
-	// look like a setting may be part of a password, so it is given as "line 7".
+	// Unused names the keys that have no effect, for a log. A remark in
+	// parentheses may follow a key. Text that does not look like a setting may be
+	// part of a password, so it is given as "line 7".
 	Unused []string
 }
 
@@ -30,7 +31,9 @@ type Properties struct {
 // relative to the working directory.
 //
 // A bad value, or a security setting that cannot be honoured, gives an error
-// that names the key. No error shows a value.
+// that names the key. No error shows a value. If the file's login needs code, as
+// AWS_MSK_IAM does, append that option to Options; without it, [NewConsumer]
+// returns an error that says which option to add.
 func ReadProperties(r io.Reader, overrides ...string) (Properties, error) {
 	if r == nil {
 		return Properties{}, errors.New("kloop: properties: the reader is nil")
@@ -48,6 +51,13 @@ func propertyOptions(s properties.Settings) []Option {
 	opts = appendIfSet(opts, s.SASL, func(login *properties.SASL) Option {
 		return withPassword("properties", login.Mechanism, login.User, login.Password)
 	})
+	opts = appendIfSet(opts, s.OAuth, func(source *properties.ClientCredentials) Option {
+		return WithOAuthToken(source.Token)
+	})
+	if len(s.Extensions) > 0 {
+		opts = append(opts, WithOAuthExtensions(s.Extensions))
+	}
+	opts = appendIfSet(opts, s.MissingLogin, requireLogin)
 	opts = appendIfSet(opts, s.Group, WithGroup)
 	opts = appendIfSet(opts, s.InstanceID, WithInstanceID)
 	opts = appendIfSet(opts, s.ClientID, WithClientID)
@@ -67,12 +77,12 @@ func propertyOptions(s properties.Settings) []Option {
 	})
 	opts = appendIfGiven(opts, s.ResetAge, WithResetByAge)
 	opts = appendIfGiven(opts, s.AutoCommit, WithAutoCommit)
-	opts = appendIfGiven(opts, s.Session, WithSessionTimeout)
+	opts = appendIfGiven(opts, s.Session, withFileSessionTimeout)
 	opts = appendIfGiven(opts, s.Heartbeat, WithHeartbeatInterval)
 	opts = appendIfGiven(opts, s.MaxPollInterval, WithMaxPollInterval)
 	opts = appendIfGiven(opts, s.MetadataMaxAge, WithMetadataMaxAge)
 
-	// The public options set these in pairs, or only one way. A file may not.
+	// The public options cannot set these one at a time, or turn ReadCommitted off.
 	return append(opts, Option{func(c *config) error {
 		fetch, link := &c.loop.Fetch, &c.loop.Wire
 		setIfGiven(&fetch.ReadCommitted, s.ReadCommitted)
@@ -86,6 +96,17 @@ func propertyOptions(s properties.Settings) []Option {
 		fetch.PartitionBytes = cmp.Or(s.PartitionMax, fetch.PartitionBytes)
 		return nil
 	}})
+}
+
+// withFileSessionTimeout never raises the session timeout under KIP-848. The
+// broker would still evict the member at its own timeout, and two members would
+// read the same records until this one noticed.
+func withFileSessionTimeout(d time.Duration) Option {
+	return Option{func(c *config) error {
+		err := WithSessionTimeout(d).apply(c)
+		c.loop.ConsumerSession = min(d, properties.BrokerSession)
+		return err
+	}}
 }
 
 func appendIfSet[T comparable](opts []Option, value T, option func(T) Option) []Option {

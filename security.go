@@ -5,8 +5,11 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"maps"
 
 	"github.com/IBM/sarama"
+
+	"github.com/kloop/kloop/internal/properties"
 )
 
 // WithTLS connects over TLS. The config is copied; an empty one trusts the
@@ -62,13 +65,61 @@ func WithOAuthToken(token func(ctx context.Context) (string, error)) Option {
 	}}
 }
 
+// WithOAuthExtensions sends SASL extensions (KIP-342) with each OAUTHBEARER token,
+// such as Confluent Cloud's logicalCluster and identityPoolId. The map is copied.
+// The token may come from [WithOAuthToken], [WithSarama] or a properties file.
+func WithOAuthExtensions(extensions map[string]string) Option {
+	extensions = maps.Clone(extensions)
+	return Option{func(c *config) error {
+		if err := properties.CheckExtensions(extensions); err != nil {
+			return fmt.Errorf("WithOAuthExtensions: %w", err)
+		}
+		c.login.extensions = extensions
+		return nil
+	}}
+}
+
+// loginConfig holds what can be settled only when every option has been applied.
+type loginConfig struct {
+	extensions map[string]string
+	missing    error // the error to return if no option sets up SASL
+}
+
+// requireLogin makes NewConsumer fail with missing unless another option sets up SASL.
+func requireLogin(missing error) Option {
+	return Option{func(c *config) error {
+		c.login.missing = fmt.Errorf("properties: %w", missing)
+		return nil
+	}}
+}
+
+// setLogin checks the SASL options against each other, and adds the extensions to the tokens.
+func (c *config) setLogin() error {
+	cfg := c.loop.Wire.SASL
+	switch {
+	case cfg == nil && c.login.missing != nil:
+		return c.login.missing
+	case len(c.login.extensions) == 0:
+		return nil
+	case cfg == nil || cfg.Net.SASL.Mechanism != sarama.SASLTypeOAuth:
+		return errors.New("WithOAuthExtensions: only OAUTHBEARER has extensions; add WithOAuthToken")
+	}
+	cfg.Net.SASL.TokenProvider = extendedTokens{cfg.Net.SASL.TokenProvider, c.login.extensions}
+	return nil
+}
+
+// useSASL replaces any earlier login, and returns the new one to be filled in.
 func (c *config) useSASL(mechanism sarama.SASLMechanism) *sarama.Config {
+	if mechanism != sarama.SASLTypeOAuth {
+		c.login.extensions = nil
+	}
 	cfg := sarama.NewConfig()
 	cfg.Net.SASL.Enable, cfg.Net.SASL.Mechanism = true, mechanism
 	c.loop.Wire.SASL = cfg
 	return cfg
 }
 
+// tokenSource adapts the function of WithOAuthToken to sarama.
 type tokenSource struct {
 	config *config
 	token  func(context.Context) (string, error)
@@ -82,4 +133,21 @@ func (s tokenSource) Token() (*sarama.AccessToken, error) {
 		return nil, err
 	}
 	return &sarama.AccessToken{Token: token}, nil
+}
+
+// extendedTokens adds extensions to those that a provider's tokens already have.
+type extendedTokens struct {
+	provider   sarama.AccessTokenProvider
+	extensions map[string]string
+}
+
+func (e extendedTokens) Token() (*sarama.AccessToken, error) {
+	token, err := e.provider.Token()
+	if err != nil || token == nil {
+		return token, err
+	}
+	all := map[string]string{}
+	maps.Copy(all, token.Extensions)
+	maps.Copy(all, e.extensions)
+	return &sarama.AccessToken{Token: token.Token, Extensions: all}, nil
 }

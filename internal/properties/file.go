@@ -4,9 +4,14 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"io"
+	"io/fs"
+	"os"
 	"regexp"
+	"strconv"
 	"strings"
 	"unicode"
+	"unicode/utf16"
 	"unicode/utf8"
 
 	javaprops "github.com/magiconair/properties"
@@ -17,13 +22,56 @@ import (
 	textunicode "golang.org/x/text/encoding/unicode"
 )
 
+// maxFile bounds a properties file, and each file that it names.
+const maxFile = 4 << 20
+
 // entry is one key and its value.
 type entry struct {
-	key   string // in lower case, as it was spelled
-	value string
-	raw   string // the value with its backslashes, as librdkafka reads it
-	where string // such as "line 3"
-	used  bool
+	spelling string // the key as it was written
+	key      string // the same in lower case, with dots for underscores
+	value    string // as Java reads it
+	raw      string // with its backslashes, as librdkafka reads it
+	where    string // such as "line 3"
+	used     bool
+}
+
+// parse reads a properties file and returns its entries, in order.
+func parse(r io.Reader) ([]*entry, error) {
+	data, err := readBounded(r)
+	if err != nil {
+		return nil, err
+	}
+	text, err := decode(data)
+	if err != nil {
+		return nil, err
+	}
+	return split(text)
+}
+
+func readBounded(r io.Reader) ([]byte, error) {
+	data, err := io.ReadAll(io.LimitReader(r, maxFile+1))
+	if len(data) > maxFile {
+		return nil, fmt.Errorf("the file is larger than %d MiB", maxFile>>20)
+	}
+	return data, err
+}
+
+func readFile(path string) ([]byte, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return readBounded(file)
+}
+
+// unreadable words a failure to read a file. It leaves out the path, because no
+// error may show a setting's value.
+func unreadable(err error) error {
+	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
+		err = pathErr.Err
+	}
+	return fmt.Errorf("cannot read the file that it names: %w", err)
 }
 
 // decode turns a file into UTF-8 with plain line ends.
@@ -46,7 +94,8 @@ func decode(data []byte) (string, error) {
 	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text), nil
 }
 
-// blank includes what editors and web pages leave unseen, such as a byte-order mark.
+// blank reports whether r is a space or an invisible character, such as a
+// byte-order mark, that editors and web pages leave in text.
 func blank(r rune) bool {
 	return unicode.IsSpace(r) || unicode.IsControl(r) || unicode.Is(unicode.Cf, r)
 }
@@ -66,13 +115,15 @@ func split(text string) ([]*entry, error) {
 		var joined strings.Builder
 		for continued(line) {
 			joined.WriteString(line[:len(line)-1])
-			if line = ""; i+1 < len(lines) {
+			line = ""
+			if i+1 < len(lines) {
 				i++
 				line = trim(lines[i])
 			}
 		}
 		joined.WriteString(line)
-		if line = trim(joined.String()); line == "" {
+		line = trim(joined.String())
+		if line == "" {
 			continue
 		}
 		e, err := parseLine(line)
@@ -85,27 +136,36 @@ func split(text string) ([]*entry, error) {
 	return entries, nil
 }
 
+// continued reports whether a line ends in a backslash that is not itself escaped.
 func continued(line string) bool { return (len(line)-len(strings.TrimRight(line, `\`)))%2 == 1 }
 
-// anyEscape matches a lone \u too, which is no escape, as in C:\users.
-var anyEscape = regexp.MustCompile(`\\(?:u[0-9a-fA-F]{4}|.)`)
+// anyEscape matches a UTF-16 surrogate pair, or else one escape.
+var anyEscape = regexp.MustCompile(`\\(?:u[dD][89abAB][[:xdigit:]]{2}\\u[dD][c-fC-F][[:xdigit:]]{2}|u[[:xdigit:]]{4}|.)`)
+
+// fixEscape rewrites the two escapes that the library would get wrong: a \u with
+// no digits, as in C:\users, and a character that takes a surrogate pair.
+func fixEscape(escape string) string {
+	switch {
+	case escape == `\u`:
+		return `\\u`
+	case len(escape) == len(`\uD83D\uDE00`):
+		high, _ := strconv.ParseUint(escape[2:6], 16, 16)
+		low, _ := strconv.ParseUint(escape[8:], 16, 16)
+		return string(utf16.DecodeRune(rune(high), rune(low)))
+	}
+	return escape
+}
 
 func parseLine(line string) (*entry, error) {
 	if line[0] == '=' || line[0] == ':' {
 		return nil, errors.New("there is a value but no key")
 	}
-	escaped := anyEscape.ReplaceAllStringFunc(line, func(escape string) string {
-		if escape == `\u` {
-			return `\\u`
-		}
-		return escape
-	})
-	key, value, err := load(escaped)
+	key, value, err := load(anyEscape.ReplaceAllStringFunc(line, fixEscape))
 	if err != nil {
 		return nil, err
 	}
 	_, raw, err := load(strings.ReplaceAll(line, `\`, `\\`))
-	return &entry{key: normalKey(key), value: trim(value), raw: trim(raw)}, err
+	return &entry{spelling: key, key: normalKey(key), value: trim(value), raw: trim(raw)}, err
 }
 
 func load(line string) (key, value string, err error) {
@@ -125,10 +185,10 @@ func normalKey(key string) string {
 
 func unquote(s string) string {
 	for _, pair := range [][2]string{{`"`, `"`}, {`'`, `'`}, {"“", "”"}, {"‘", "’"}} {
-		if inner, ok := strings.CutPrefix(s, pair[0]); ok {
-			if inner, ok = strings.CutSuffix(inner, pair[1]); ok {
-				return trim(inner)
-			}
+		rest, opens := strings.CutPrefix(s, pair[0])
+		inner, closes := strings.CutSuffix(rest, pair[1])
+		if opens && closes {
+			return trim(inner)
 		}
 	}
 	return s

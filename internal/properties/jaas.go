@@ -1,6 +1,7 @@
 package properties
 
 import (
+	"cmp"
 	"regexp"
 	"strconv"
 	"strings"
@@ -9,48 +10,74 @@ import (
 const jaasKey = "sasl.jaas.config"
 
 // The grammar is: module flag name=value ... ;
+// jaasGap is what may stand between its words: spaces and Java's comments.
+const jaasGap = `(?:[\s\p{Z}\p{Cf}]|/\*(?:[^*]|\*+[^*/])*\*+/|//.*(?:\n|$))*`
+
 var (
-	jaasHead   = regexp.MustCompile(`(?i)^([\w.$]+)\s+(?:required|requisite|sufficient|optional)\b`)
-	jaasOption = regexp.MustCompile(`^([\w.-]+)\s*=\s*("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^\s"';“”‘’]+)`)
+	jaasHead   = regexp.MustCompile(`(?i)^` + jaasGap + `([\w.$]+)` + jaasGap + `\b(?:required|requisite|sufficient|optional)\b`)
+	jaasOption = regexp.MustCompile(`^` + jaasGap + `([\w.-]+)` + jaasGap + `=\s*("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^\s"';“”‘’]+)`)
+	jaasEnd    = regexp.MustCompile(`^` + jaasGap + `;?` + jaasGap + `(?:#.*)?$`)
 	jaasEscape = regexp.MustCompile(`\\([0-3][0-7]{2}|[0-7]{1,2}|.)`)
-	jaasModule = regexp.MustCompile(`(?i)(^|\.)(Plain|Scram)LoginModule$`)
 )
 
-// jaas returns the login in a JAAS line.
-func (t *table) jaas() (user, password string) {
-	const form = `it must have the form: ...PlainLoginModule required username="..." password="..."; ` +
-		`with straight quotes, and a \ at the end of each line but the last`
+const jaasForm = `it must have the form: ...PlainLoginModule required username="..." password="..."; ` +
+	`with straight quotes, and a \ at the end of each line but the last`
+
+// jaas returns the login module of the JAAS line, without its package, and the
+// module's options as a table. The caller must pass that table's error on.
+func (t *table) jaas() (module string, options *table) {
+	if !t.has(jaasKey) {
+		return "", newTable(nil)
+	}
 	rest := unquote(t.text(jaasKey))
 	head := jaasHead.FindStringSubmatch(rest)
 	if head == nil {
-		t.fail(jaasKey, form)
-		return "", ""
+		t.fail(jaasKey, jaasForm)
+		return "", newTable(nil)
 	}
-	if !jaasModule.MatchString(head[1]) {
-		t.fail(jaasKey, "only PlainLoginModule and ScramLoginModule are supported")
-	}
-	rest = trim(rest[len(head[0]):])
+	rest = rest[len(head[0]):]
+	where := "in " + jaasKey + ", " + t.byKey[jaasKey].where
+	var entries []*entry
 	for option := jaasOption.FindStringSubmatch(rest); option != nil; option = jaasOption.FindStringSubmatch(rest) {
-		value := jaasValue(option[2])
-		t.refusePlaceholder(jaasKey, value)
-		switch name := strings.ToLower(option[1]); {
-		case name == "username":
-			user = value
-		case name == "password":
-			password = value
-		case name == "servicename": // for Kerberos alone
-		case name == "tokenauth" && strings.EqualFold(value, "false"):
-		case name == "tokenauth":
-			t.fail(jaasKey, "delegation tokens (tokenauth) are not supported")
+		name, value := option[1], jaasValue(option[2])
+		entries = append(entries, &entry{spelling: name, key: strings.ToLower(name), value: value, raw: value, where: where})
+		rest = rest[len(option[0]):]
+	}
+	if !jaasEnd.MatchString(rest) {
+		t.fail(jaasKey, jaasForm)
+	}
+	return className(head[1]), newTable(entries)
+}
+
+// jaasPassword returns the user and password of the JAAS line.
+func (t *table) jaasPassword() (user, password string) {
+	module, options := t.jaas()
+	if module != "plainloginmodule" && module != "scramloginmodule" {
+		t.fail(jaasKey, "its module must be PlainLoginModule or ScramLoginModule, to match sasl.mechanism")
+	}
+	for _, option := range options.entries {
+		switch option.key {
+		case "username", "password":
+		case "servicename": // only Kerberos uses it
+		case "tokenauth":
+			if !strings.EqualFold(option.value, "false") {
+				t.fail(jaasKey, "delegation tokens (tokenauth) are not supported")
+			}
 		default:
 			t.fail(jaasKey, "it has an option other than username and password, which is not supported")
 		}
-		rest = trim(rest[len(option[0]):])
 	}
-	if bare(strings.TrimPrefix(rest, ";")) != "" || user == "" || password == "" {
-		t.fail(jaasKey, form)
+	user, password = options.text("username"), options.text("password")
+	t.err = cmp.Or(t.err, options.err)
+	if user == "" || password == "" {
+		t.fail(jaasKey, jaasForm)
 	}
 	return user, password
+}
+
+// className returns a Java class's name in lower case, without its package.
+func className(class string) string {
+	return strings.ToLower(class[strings.LastIndexByte(class, '.')+1:])
 }
 
 // jaasValue undoes quoting as java.io.StreamTokenizer does.

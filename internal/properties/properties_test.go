@@ -82,7 +82,6 @@ func TestErrorsNameTheKeyAndShowNoValue(t *testing.T) {
 		"auto.offset.reset=by_duration:7d":                        "ISO 8601",
 		"a\x00=\x00":                                              "not text",
 		plain + "sasl.password=s3cr3t":                            "sasl.username",
-		plain + "sasl.mechanism=GSSAPI":                           "WithSarama",
 		plain + "sasl.username=u\nsasl.password={{ s3cr3t }}":     "placeholder",
 		jaas + "\npassword=\"s3cr3t\";":                           "sasl.jaas.config",
 		jaas + `password="s3cr3t;`:                                "sasl.jaas.config",

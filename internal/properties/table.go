@@ -1,6 +1,7 @@
 package properties
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"math"
@@ -17,15 +18,29 @@ var aliases = map[string]string{
 	"sasl.mechanisms":         "sasl.mechanism",
 	"fetch.message.max.bytes": "max.partition.fetch.bytes",
 	"fetch.wait.max.ms":       "fetch.max.wait.ms",
-	"socket.timeout.ms":       "request.timeout.ms",
+
+	"sasl.oauthbearer.client.id":     clientIDKey,
+	"sasl.oauthbearer.client.secret": clientSecretKey,
 }
 
-// table hands out values by key. It notes which were asked for, and keeps the
-// first error. No error holds a value, as any of them could be a password.
+// These keys exist in only one of the two clients, so they tell whose file it is.
+var (
+	librdkafkaKey = regexp.MustCompile(`^(metadata\.broker\.list|sasl\.(mechanisms|username|password|oauthbearer\.method)|` +
+		`ssl\.(ca|certificate|key)\.(location|pem)|socket\.(timeout\.ms|keepalive\.enable|nagle\.disable)|` +
+		`fetch\.(message\.max\.bytes|wait\.max\.ms)|enable\.(auto\.offset\.store|partition\.eof|ssl\..+)|` +
+		`(queued?|topic\.metadata|api\.version)\..+|message\.(timeout\.ms|max\.bytes)|request\.required\.acks|statistics\.interval\.ms)$`)
+	javaKey = regexp.MustCompile(`^(sasl\.jaas\.config|ssl\.truststore\..+|ssl\.keystore\.(type|key)|(key|value)\.(de)?serializer)$`)
+)
+
+// table gives out values by key. It remembers which keys were read, and keeps
+// the first error. No error holds a value, since any of them could be a password.
 type table struct {
-	entries []*entry
-	byKey   map[string]*entry // the last of each
-	err     error
+	entries    []*entry
+	byKey      map[string]*entry // the last entry of each key, by Java's spelling
+	librdkafka bool              // the file was written for librdkafka, not for Java
+	providers  map[string]provider
+	noEffect   map[*entry]string // entries that were read but have no effect, with a remark or ""
+	err        error
 }
 
 func canonical(key string) string {
@@ -36,41 +51,62 @@ func canonical(key string) string {
 }
 
 func newTable(entries []*entry) *table {
-	t := &table{entries: entries, byKey: map[string]*entry{}}
+	t := &table{entries: entries, byKey: map[string]*entry{}, noEffect: map[*entry]string{}}
 	for _, e := range entries {
 		t.byKey[canonical(e.key)] = e
 	}
+	hasKey := func(pattern *regexp.Regexp) bool {
+		return slices.ContainsFunc(entries, func(e *entry) bool { return pattern.MatchString(e.key) })
+	}
+	t.librdkafka = hasKey(librdkafkaKey) && !hasKey(javaKey)
 	return t
 }
 
-func (t *table) fail(key, format string, args ...any) {
+// errorf returns an error that names the key and its line.
+func (t *table) errorf(key, format string, args ...any) error {
 	if e := t.byKey[key]; e != nil {
 		key = fmt.Sprintf("%s (%s)", e.key, e.where)
 	}
-	if t.err == nil {
-		t.err = fmt.Errorf("%s: %w", key, fmt.Errorf(format, args...))
-	}
+	return fmt.Errorf("%s: %w", key, fmt.Errorf(format, args...))
 }
 
+// fail records an error about a key, unless there is an earlier error.
+func (t *table) fail(key, format string, args ...any) {
+	t.err = cmp.Or(t.err, t.errorf(key, format, args...))
+}
+
+// has reports whether a key is set, without counting it as used.
 func (t *table) has(key string) bool { return t.byKey[key] != nil && t.byKey[key].value != "" }
 
-var placeholder = regexp.MustCompile(`^(\{\{.*\}\}|<[A-Za-z][A-Za-z _:-]*>|\$\{.+\})$`)
+// placeholder matches a value that a template left for the user to fill in.
+var placeholder = regexp.MustCompile(`^(\{\{.*\}\}|<[A-Za-z][A-Za-z _:-]*>)$`)
 
-func (t *table) refusePlaceholder(key, value string) {
-	if placeholder.MatchString(value) {
-		t.fail(key, "it still has a placeholder; put the real value in its place")
-	}
-}
-
-// text returns a value as Java reads it. An empty value counts as unset.
+// text returns a value as Java reads it, with its variables resolved. An empty
+// value counts as unset.
 func (t *table) text(key string) string {
 	e := t.byKey[key]
 	if e == nil {
 		return ""
 	}
+	if e.used {
+		return e.value
+	}
 	e.used = true
-	t.refusePlaceholder(key, e.value)
+	if placeholder.MatchString(e.value) {
+		t.fail(key, "it still has a placeholder; put the real value in its place")
+	}
+	if variable.MatchString(e.value) {
+		t.resolveEntry(key, e)
+	}
 	return e.value
+}
+
+// password returns a secret whose key both clients have, as the file's own client reads it.
+func (t *table) password(key string) string {
+	if t.librdkafka {
+		return t.literal(key)
+	}
+	return t.text(key)
 }
 
 // literal returns a value as librdkafka reads it: a backslash is no escape.
@@ -103,7 +139,7 @@ func (t *table) list(key string) []string {
 	return strings.FieldsFunc(t.word(key), func(r rune) bool { return r == ',' || blank(r) })
 }
 
-// number returns 0 for a key that is not set.
+// number returns a whole number, or 0 for a key that is not set.
 func (t *table) number(key string, least int) int {
 	word := t.word(key)
 	if word == "" {
@@ -116,7 +152,7 @@ func (t *table) number(key string, least int) int {
 	return int(n)
 }
 
-// millis returns nil for a key that is not set.
+// millis returns a number of milliseconds, or nil for a key that is not set.
 func (t *table) millis(key string, least int) *time.Duration {
 	if t.word(key) == "" {
 		return nil
@@ -124,7 +160,7 @@ func (t *table) millis(key string, least int) *time.Duration {
 	return new(time.Duration(t.number(key, least)) * time.Millisecond)
 }
 
-// choice returns nil for a key that is not set.
+// choice returns the meaning of one of a few fixed words, or nil for a key that is not set.
 func choice[T any](t *table, key string, meanings map[string]T) *T {
 	word := t.word(key)
 	if word == "" {
@@ -139,7 +175,7 @@ func choice[T any](t *table, key string, meanings map[string]T) *T {
 }
 
 func (t *table) flag(key string) *bool {
-	return choice(t, key, map[string]bool{"true": true, "false": false, "1": true, "0": false})
+	return choice(t, key, map[string]bool{"true": true, "false": false, "t": true, "f": false, "1": true, "0": false})
 }
 
 var keyShape = regexp.MustCompile(`^([a-z][a-z0-9-]*(\.[a-z0-9-]+)+|acks|retries|debug)$`)
@@ -153,12 +189,27 @@ func (e *entry) label() string {
 	return e.key
 }
 
+// reportUnused lists a key as unused although it was read. The remark, if there
+// is one, says when or how far that holds.
+func (t *table) reportUnused(key, remark string) {
+	if t.has(key) {
+		t.noEffect[t.byKey[key]] = remark
+	}
+}
+
+// unused names the entries that had no effect, in the file's order.
 func (t *table) unused() []string {
 	var labels []string
 	for _, e := range t.entries {
 		last := t.byKey[canonical(e.key)]
+		remark, noEffect := t.noEffect[e]
 		switch {
-		case e.used, last != e && (last.value == e.value || !last.used):
+		case remark != "":
+			labels = append(labels, fmt.Sprintf("%s (%s)", e.key, remark))
+		case noEffect:
+			labels = append(labels, e.key)
+		case e.used:
+		case last != e && (last.value == e.value || !last.used): // the last entry speaks for both
 		case last != e:
 			labels = append(labels, fmt.Sprintf("%s (%s, replaced by %s)", e.key, e.where, last.where))
 		default:

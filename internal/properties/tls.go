@@ -1,14 +1,21 @@
 package properties
 
 import (
+	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
+	"fmt"
+	"io/fs"
 	"slices"
+	"strings"
 )
 
 func (t *table) tls() *tls.Config {
-	cfg := &tls.Config{RootCAs: t.roots(), Certificates: t.identity()}
+	cfg := &tls.Config{
+		RootCAs:      t.roots("ssl.truststore.location", "ssl.truststore.certificates", "ssl.ca.location", "ssl.ca.pem"),
+		Certificates: t.identity(),
+	}
 	t.tlsVersions(cfg)
 
 	const nameKey = "ssl.endpoint.identification.algorithm"
@@ -66,24 +73,28 @@ func (t *table) tlsVersions(cfg *tls.Config) {
 	}
 	known["tls"] = tls.VersionTLS13
 	if newest := choice(t, "ssl.protocol", known); newest != nil && *newest == tls.VersionTLS12 {
-		if cfg.MaxVersion = *newest; cfg.MinVersion > *newest {
+		cfg.MaxVersion = *newest
+		if cfg.MinVersion > *newest {
 			t.fail("ssl.protocol", "it rules out every version in %s", listKey)
 		}
 	}
 }
 
-// roots returns nil for the system's.
-func (t *table) roots() *x509.CertPool {
+// roots returns the authorities that the keys name, or nil for the system's.
+func (t *table) roots(keys ...string) *x509.CertPool {
 	t.storeType("ssl.truststore.type")
 	password := t.text("ssl.truststore.password")
 	var certs []*x509.Certificate
-	for _, key := range []string{"ssl.truststore.location", "ssl.truststore.certificates", "ssl.ca.location", "ssl.ca.pem"} {
-		if key == "ssl.ca.location" && t.word(key) == "probe" || t.text(key) == "" {
+	for _, key := range keys {
+		if t.text(key) == "" || strings.HasSuffix(key, ".ca.location") && t.word(key) == "probe" {
 			continue
 		}
-		found, err := trusted(t.material(key), password)
+		found, skipped, err := trusted(t.contents(key), password)
 		if err != nil {
 			t.fail(key, "%w", err)
+		}
+		if skipped > 0 {
+			t.reportUnused(key, fmt.Sprintf("%d of its %d certificates, which Go cannot parse", skipped, skipped+len(found)))
 		}
 		certs = append(certs, found...)
 	}
@@ -93,10 +104,10 @@ func (t *table) roots() *x509.CertPool {
 	return pool(certs)
 }
 
-// identity returns the client's certificate, if there is one.
+// identity returns the client's certificates, if it has any.
 func (t *table) identity() []tls.Certificate {
 	t.storeType("ssl.keystore.type")
-	storePassword, keyPassword := t.text("ssl.keystore.password"), t.text("ssl.key.password")
+	storePassword, keyPassword := t.password("ssl.keystore.password"), t.password("ssl.key.password")
 	store := t.oneOf("ssl.keystore.location")
 	chain := t.oneOf("ssl.keystore.certificate.chain", "ssl.certificate.location", "ssl.certificate.pem")
 	key := t.oneOf("ssl.keystore.key", "ssl.key.location", "ssl.key.pem")
@@ -104,29 +115,41 @@ func (t *table) identity() []tls.Certificate {
 		keyPassword = t.literal("ssl.key.password")
 	}
 
-	var cert tls.Certificate
+	var certs []tls.Certificate
 	var err error
 	switch {
 	case store != "" && chain+key != "":
 		err = errors.New("a certificate or key is also set on its own; keep one of the two")
-		key = store
 	case store != "":
-		cert, err = keystore(t.material(store), storePassword, keyPassword)
-		key = store
+		certs, err = storeIdentity(t.contents(store), storePassword, keyPassword)
 	case chain == "" && key == "":
-		return nil
 	case chain == "":
 		err = errors.New("its certificate is missing; set ssl.certificate.location or ssl.keystore.certificate.chain")
 	case key == "":
 		err = errors.New("its private key is missing; set ssl.key.location or ssl.keystore.key")
-		key = chain
 	default:
-		cert, err = keyPair(t.material(chain), t.material(key), keyPassword)
+		certs, err = pemIdentity(t.contents(chain), t.contents(key), keyPassword)
 	}
 	if err != nil {
-		t.fail(key, "%w", err)
+		t.fail(cmp.Or(store, key, chain), "%w", err)
 	}
-	return []tls.Certificate{cert}
+	return certs
+}
+
+// contents returns the certificates or key that a setting holds or points to.
+func (t *table) contents(key string) []byte {
+	if !strings.HasSuffix(key, ".location") {
+		return []byte(t.text(key))
+	}
+	// Try the path as Java reads it, and then as it is written, as in C:\certs\ca.pem.
+	data, err := readFileOrPEMDir(bare(t.text(key)))
+	if errors.Is(err, fs.ErrNotExist) {
+		data, err = readFileOrPEMDir(bare(t.literal(key)))
+	}
+	if err != nil {
+		t.fail(key, "%w", unreadable(err))
+	}
+	return data
 }
 
 // oneOf returns the key that is set, if any.
@@ -143,8 +166,8 @@ func (t *table) oneOf(keys ...string) (set string) {
 	return set
 }
 
-// storeType only checks the value. The content decides, as keytool has long
-// written PKCS #12 to files that are called JKS.
+// storeType only checks the value. A store's content decides how it is read,
+// because keytool writes PKCS #12 even to a file that is called JKS.
 func (t *table) storeType(key string) {
 	choice(t, key, map[string]struct{}{"pem": {}, "pkcs12": {}, "jks": {}})
 }
