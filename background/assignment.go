@@ -1,187 +1,125 @@
 package background
 
 import (
-	"context"
-	"log/slog"
 	"maps"
 	"slices"
 	"time"
 
-	"github.com/kloop/kloop/fetcher"
-	"github.com/kloop/kloop/internal/feed"
+	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/kafka"
-	"github.com/kloop/kloop/internal/metadata"
-	"github.com/kloop/kloop/internal/notify"
-	"github.com/kloop/kloop/internal/offsets"
 	"github.com/kloop/kloop/membership"
 )
 
-// former is where reading stood when a partition was last released. It tells a
-// topic that was made again from the one that it replaced.
-type former struct {
-	fetcher.Former
-	id      kafka.TopicID
-	deleted bool
-	share   *fetcher.Share // stands for the subscription, without keeping it in memory
+const (
+	// Under the classic protocol only metadata shows new partitions and topics.
+	classicMetadataAge = 15 * time.Second
+	defaultMetadataAge = 5 * time.Minute
+)
+
+// assignment is a way to get partitions: Assign, a classic group or a KIP-848 group.
+type assignment interface {
+	// Member is the group protocol. Under Assign it does nothing.
+	membership.Member
+	rules() rules
+	// accepts reports whether a selection can be read in this way.
+	accepts(events.Selection) bool
+	// plan compares what is owned with what should be.
+	plan() plan
+	// hold and release mark the two ends of a partition's ownership.
+	hold(*partition)
+	release(*partition)
+	// isComplete reports whether a subscription has all the partitions that it will get.
+	isComplete(*subscription) bool
 }
 
-// change is a rebalance that is under way, for the hooks.
-type change struct {
-	notify.Rebalance
-	since time.Time
+// rules are the settings in which the ways differ.
+type rules struct {
+	inGroup bool
+	// leader is set if the member may have to compute the group's assignment.
+	leader membership.Leader
+	// eachChangeRebalances is set if a change of topics needs a rebalance.
+	eachChangeRebalances bool
+	session, metadataAge time.Duration
+	// revokeWithin is how long the group waits for a revocation.
+	revokeWithin time.Duration
 }
 
-func (l *Loop) changing() *notify.Rebalance {
-	if l.changedAt = l.now; l.change.since.IsZero() {
-		l.change.since = l.now
-	}
-	return &l.change.Rebalance
+// plan is the work that makes the owned partitions the right ones.
+type plan struct {
+	revoke []*partition
+	grant  []grant
+	// maybeDeleted lists the topics whose partitions were all taken away, which is
+	// also how a deletion shows.
+	maybeDeleted []string
 }
 
-// reconcile makes the partitions those that should be owned. Each comes and goes
-// by itself; none waits for another.
-func (l *Loop) reconcile() {
-	if !l.reassign {
-		return
-	}
-	l.reassign = false
+// grant is a partition to be owned. Its topic exists.
+type grant struct {
+	kafka.TopicPartition
+	sub  *subscription
+	from kafka.Position
+}
+
+// newAssignment chooses the way for a consumer's first subscription.
+func newAssignment(s *state, sel events.Selection) assignment {
 	switch {
-	case l.assigns:
-		l.reconcileAssigned()
-	case l.member != nil:
-		l.reconcileGroup()
+	case sel.From != nil:
+		return &manual{state: s}
+	case s.cfg.Classic:
+		return newClassicGroup(s)
+	}
+	return newConsumerGroup(s)
+}
+
+// unchosen is the assignment before the first subscription.
+type unchosen struct{ manual }
+
+func (*unchosen) accepts(events.Selection) bool         { return true }
+func (*unchosen) plan() plan                            { return plan{} }
+func (*unchosen) Identity() (membership.Identity, bool) { return membership.Identity{}, false }
+
+// manual gives each subscription the partitions that Assign named.
+type manual struct {
+	membership.None
+	state *state
+}
+
+func (m *manual) rules() rules {
+	cfg := &m.state.cfg
+	session := cfg.ConsumerSession
+	if cfg.Classic {
+		session = cfg.Member.SessionTimeout
+	}
+	return rules{session: session, metadataAge: defaultMetadataAge, revokeWithin: revokeWithin(cfg)}
+}
+
+func revokeWithin(cfg *Config) time.Duration {
+	return min(cfg.Member.RebalanceTimeout, cfg.MaxPollInterval)
+}
+
+func (*manual) accepts(sel events.Selection) bool { return sel.From != nil }
+func (*manual) isComplete(sub *subscription) bool { return sub.owned == len(sub.From) }
+func (*manual) hold(*partition)                   {}
+
+// release remembers what was done. If a topic that seemed deleted is there after
+// all, reading goes on from there.
+func (*manual) release(p *partition) {
+	if done := p.commit.Done; done.Offset >= 0 {
+		p.sub.From[p.TopicPartition] = kafka.Position{Kind: kafka.AtOffset, Offset: done.Offset, Epoch: done.Epoch}
 	}
 }
 
-func (l *Loop) reconcileAssigned() {
-	for _, sub := range l.subs {
-		if !sub.wants() || sub.owned == len(sub.From) {
+func (m *manual) plan() (todo plan) {
+	for _, sub := range m.state.subs.list {
+		if !sub.wantsPartitions() || m.isComplete(sub) {
 			continue
 		}
 		for _, tp := range slices.SortedFunc(maps.Keys(sub.From), kafka.TopicPartition.Compare) {
-			if t := l.cluster.Topic(tp.Topic); l.parts[tp] == nil && t.Exists() && int(tp.Partition) < len(t.Leaders) {
-				l.grant(sub, tp, membership.Partition{}, sub.From[tp])
+			t := m.state.cluster.Topic(tp.Topic)
+			if m.state.parts.get(tp) == nil && t.Exists() && int(tp.Partition) < len(t.Leaders) {
+				todo.grant = append(todo.grant, grant{tp, sub, sub.From[tp]})
 			}
 		}
 	}
-}
-
-func (l *Loop) reconcileGroup() {
-	target := l.member.Target()
-	owners := map[string]*subscription{}
-	owner := func(topic string) *subscription {
-		sub, known := owners[topic]
-		if !known {
-			sub = l.owner(topic)
-			owners[topic] = sub
-		}
-		return sub
-	}
-	kept := map[kafka.TopicID]bool{}
-	for key := range target {
-		kept[key.TopicID] = true
-	}
-
-	for _, p := range l.partitions() {
-		if _, stays := target[p.key]; p.leaving || stays && owner(p.Topic) == p.sub {
-			continue
-		}
-		if !l.classic && !kept[p.key.TopicID] {
-			l.doubt(p.Topic) // this is also how a deletion shows
-		}
-		l.revoke(p, l.rebalanceLimits(p.sub))
-	}
-
-	l.unresolved = false
-	for _, key := range target.Sorted() {
-		tp := kafka.TopicPartition{Topic: key.Topic, Partition: key.Index}
-		if !l.classic {
-			tp.Topic = l.cluster.Name(key.TopicID)
-		}
-		if !l.cluster.Topic(tp.Topic).Exists() {
-			l.unresolved = true
-		} else if sub := owner(tp.Topic); sub != nil && l.parts[tp] == nil {
-			l.grant(sub, tp, key, kafka.Position{Kind: kafka.AtCommitted})
-			l.member.Hold(key)
-		}
-	}
-	if l.unresolved {
-		l.cluster.Refresh()
-	}
-}
-
-// rebalanceLimits bounds a revocation that the group has asked for. A stopped
-// subscription may have no reader to wait for.
-func (l *Loop) rebalanceLimits(sub *subscription) limits {
-	span := min(l.cfg.Member.RebalanceTimeout, l.cfg.MaxPollInterval)
-	if l.classic {
-		// The coordinator's clock may have started a heartbeat before the member heard.
-		span -= min(l.cfg.Member.HeartbeatInterval, span/2)
-	}
-	if sub.phase != feed.PhaseRunning {
-		span = min(span, l.cfg.CloseTimeout)
-	}
-	return within(l.now, span)
-}
-
-// grant begins a tenure. The topic must exist.
-func (l *Loop) grant(sub *subscription, tp kafka.TopicPartition, key membership.Partition, from kafka.Position) {
-	id := l.cluster.Topic(tp.Topic).ID
-	base := sub.baseline[tp.Topic]
-	spec := fetcher.Spec{
-		TopicPartition: tp, TopicID: id, Share: sub.share, From: from, ToEnd: sub.ToEnd,
-		Fresh: int(tp.Partition) >= base.partitions || metadata.Differ(base.id, id),
-	}
-	if was, ok := l.former[tp]; ok && (metadata.Differ(was.id, id) || was.deleted && id == kafka.TopicID{}) {
-		// A position that a new Assign has chosen is meant for the new topic.
-		if spec.Fresh || was.share == sub.share || from.Kind == kafka.AtCommitted {
-			spec.Former = &was.Former
-		}
-	}
-	p := &partition{
-		TopicPartition: tp, sub: sub, key: key, quiet: from.Kind != kafka.AtCommitted && spec.Former == nil,
-		fetch: l.fetcher.Add(spec), commit: offsets.NewEntry(tp, id),
-	}
-	var tenure context.Context
-	tenure, p.endTenure = context.WithCancel(context.Background())
-	p.lease = sub.Feed.NewLease(tenure, tp, sub.ManualMarks, p.quiet)
-	l.parts[tp], l.ordered = p, nil
-	sub.owned++
-	// A pattern's topic must be asked for by name, or its deletion would not show.
-	l.resubscribe = l.resubscribe || sub.Match != nil
-	sub.Feed.SetExhausted(false)
-	l.setStage(p, phaseGranted)
-	l.changing().Assigned++
-	if sub.phase != feed.PhaseRunning {
-		l.halt(p)
-	}
-}
-
-// remove ends a tenure whose lease has ended and whose commits are settled.
-func (l *Loop) remove(p *partition) {
-	if reached := p.lease.Snapshot(0).Reached; reached >= 0 {
-		was := fetcher.Former{Position: reached, Committed: p.commit.Committed.Offset}
-		l.former[p.TopicPartition] = former{was, p.fetch.TopicID, p.deleted, p.sub.share}
-	}
-	if done := p.commit.Done; l.assigns && done.Offset >= 0 {
-		// Should the topic turn out to be there after all, reading goes on from here.
-		p.sub.From[p.TopicPartition] = kafka.Position{Kind: kafka.AtOffset, Offset: done.Offset, Epoch: done.Epoch}
-	}
-	l.fetcher.Remove(p.fetch)
-	delete(l.parts, p.TopicPartition)
-	l.ordered, l.reassign, l.changedAt = nil, true, l.now
-	l.setStage(p, phaseGone)
-	if p.sub.owned--; p.sub.owned == 0 {
-		l.resubscribe = true
-	}
-}
-
-// reportChange ends a rebalance once nothing is moving.
-func (l *Loop) reportChange() {
-	if c := l.change; !c.since.IsZero() && len(l.moving) == 0 {
-		c.Took, l.change = l.now.Sub(c.since), change{}
-		l.log.Debug("the assignment has changed",
-			slog.Int("assigned", c.Assigned), slog.Int("revoked", c.Revoked), slog.Int("lost", c.Lost), slog.Int("owned", len(l.parts)))
-		l.log.Rebalance(c.Rebalance)
-	}
+	return todo
 }

@@ -2,7 +2,6 @@ package background
 
 import (
 	"errors"
-	"slices"
 	"time"
 
 	"github.com/kloop/kloop/events"
@@ -13,85 +12,89 @@ import (
 	"github.com/kloop/kloop/membership"
 )
 
-// closing is the close sequence: end every subscription, leave, exit.
+// closeStage is how far Close has come.
+type closeStage uint8
+
+const (
+	closeNotCalled closeStage = iota
+	closeRevoking             // the subscriptions are giving their partitions up
+	closeLeaving              // the member is leaving its group
+	closeFinished
+)
+
+// closing is the state of Close. Its times are zero until Close is called.
 type closing struct {
-	mode   kafka.LeaveMode
-	limits limits
-	// patience is set once a caller's context has ended. Readers that have not
-	// begun their OnRevoked by then are cut off.
-	patience time.Time
-	leftAt   time.Time // when the leave became due
-	finished bool
+	stage     closeStage
+	mode      kafka.LeaveMode
+	deadlines deadlines
+	// readerCutoff is set once a caller's context has ended. Readers that have not
+	// begun their OnRevoked by then are not waited for.
+	readerCutoff time.Time
+	leaveDueAt   time.Time
 }
 
-func (l *Loop) onLeaveOnClose(e events.LeaveOnClose) {
-	timeout := within(l.now, l.cfg.CloseTimeout)
-	if l.closing == nil {
-		l.closing = &closing{mode: e.Leave, limits: timeout}
+func (c *closing) called() bool { return c.stage != closeNotCalled }
+
+// onLeaveOnClose starts Close, or brings its deadlines forward. It returns the
+// time until which readers are waited for.
+func (l *Loop) onLeaveOnClose(e events.LeaveOnClose) time.Time {
+	c, timeout := &l.closing, within(l.now, l.cfg.CloseTimeout)
+	if !c.called() {
+		*c = closing{stage: closeRevoking, mode: e.Leave, deadlines: timeout}
 	}
-	c := l.closing
 	if !e.Deadline.IsZero() {
-		c.limits.shorten(within(l.now, e.Deadline.Sub(l.now)))
+		c.deadlines = c.deadlines.capped(within(l.now, e.Deadline.Sub(l.now)))
 	}
-	for _, q := range slices.Clone(l.queries) {
-		if q.feed != nil {
-			l.answer(q, fault.ErrClosed)
-		}
+	l.lookups.failSubscribes(nil, fault.ErrClosed)
+	for _, sub := range l.subs.list {
+		l.subscriber.end(sub, timeout)
 	}
-	for _, sub := range l.subs {
-		l.end(sub, timeout)
-	}
-	l.coord.press(l.now, c.limits)
-	e.Send(c.limits.readersBy, nil)
+	l.commits.setDeadline(c.deadlines)
+	return c.deadlines.readersBy
 }
 
 func (l *Loop) onHurry() {
-	if c := l.closing; c != nil {
-		c.patience = earlier(c.patience, l.now.Add(briefReaders))
-		c.limits.finishBy = earlier(c.limits.finishBy, l.now.Add(brief))
-		l.coord.press(l.now, c.limits)
-		l.commits.Hurry()
+	if c := &l.closing; c.called() {
+		c.readerCutoff = backoff.Earlier(c.readerCutoff, l.now.Add(minReaderWait))
+		c.deadlines.finishBy = backoff.Earlier(c.deadlines.finishBy, l.now.Add(minRevocation))
+		l.commits.setDeadline(c.deadlines)
 	}
 }
 
+// advanceClose leaves the group once every partition is released, and finishes
+// once the group has been left.
 func (l *Loop) advanceClose() {
-	c := l.closing
-	if c == nil || slices.ContainsFunc(l.subs, func(sub *subscription) bool { return !l.released(sub) }) {
-		return
-	}
-	if c.leftAt.IsZero() {
-		c.leftAt, l.again = l.now, true
-		if l.member != nil {
-			l.member.Close(c.mode)
-			l.coord.stuck.spare = true
-		}
+	c := &l.closing
+	if c.stage == closeRevoking && l.subscriber.allReleased() {
+		c.stage, c.leaveDueAt, l.again = closeLeaving, l.now, true
+		l.assignment.Close(c.mode)
+		l.group.coord.AllowReplacement()
 	}
 	switch {
-	case l.member == nil || l.member.Status().State == membership.StateClosed:
-		c.finished = true
-	case !l.now.Before(l.leaveDeadline(c.limits, c.leftAt)):
-		c.finished = true
-		l.warn("leave", "the group was not told of the leave, and will wait for the session to end",
-			errors.Join(offsets.ErrNoAnswer, l.coord.err))
+	case c.stage != closeLeaving:
+	case l.assignment.Status().State == membership.StateClosed:
+		c.stage = closeFinished
+	case l.reached(l.closeDeadline()):
+		c.stage = closeFinished
+		l.report.warn("leave", "the group was not told of the leave, and will wait for the session to end",
+			errors.Join(offsets.ErrNoAnswer, l.group.coord.Err()))
 	}
 }
 
-func (l *Loop) wakeClose(alarm *backoff.Alarm) {
-	if c := l.closing; c != nil && !c.leftAt.IsZero() {
-		alarm.Add(l.leaveDeadline(c.limits, c.leftAt))
-	}
+func (l *Loop) closeDeadline() time.Time {
+	return l.closing.leaveDeadline(l.group.coord, l.closing.deadlines, l.closing.leaveDueAt)
 }
 
-// Finished reports whether the close sequence is over. The driver then closes
+// Finished reports whether Close has nothing more to send. The driver then closes
 // the connections and calls Exit.
-func (l *Loop) Finished() bool { return l.closing != nil && l.closing.finished }
+func (l *Loop) Finished() bool { return l.closing.stage == closeFinished }
 
 // Exit publishes the results. Every call that still waits returns ErrClosed.
 func (l *Loop) Exit() {
 	l.port.Shut()
-	l.log.Close()
-	for len(l.subs) > 0 {
-		l.finish(l.subs[0])
+	l.port.Notifier.Close()
+	for _, sub := range l.subs.list {
+		l.subscriber.finish(sub)
 	}
 	l.port.Result.Set(nil)
 }

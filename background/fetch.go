@@ -9,11 +9,11 @@ import (
 
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/fetcher"
+	"github.com/kloop/kloop/internal/backoff"
 	"github.com/kloop/kloop/internal/batch"
 	"github.com/kloop/kloop/internal/buffer"
 	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/feed"
-	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/lease"
 	"github.com/kloop/kloop/internal/wire"
 )
@@ -22,191 +22,198 @@ import (
 // buffer is dropped in favour of others.
 const stuckAfter = time.Second
 
-// fetch sends the fetcher's requests.
-func (l *Loop) fetch() {
-	lookups, fetches := l.fetcher.Next(l.now)
+// fetching connects the fetcher to the network and to the readers.
+type fetching struct {
+	*state
+	report    *reporter
+	net       *network
+	positions *positions
+	lookups   *lookups
+	topics    *topicWatch
+}
+
+// bufferState is what evictIdleBuffers knows of one subscription.
+type bufferState struct {
+	nextCheck   time.Time
+	newlyPaused bool
+	// taken is how far the reader had come in each partition at the last check.
+	taken map[*partition]int64
+}
+
+// tick sends the fetcher's requests.
+func (f *fetching) tick() {
+	lookups, fetches := f.fetcher.Next(f.now)
 	for _, lookup := range lookups {
-		l.send(wire.Endpoint{Addr: lookup.Addr, Lane: wire.LaneControl}, lookup.Call, func(reply wire.Reply) {
-			l.fetcher.HandleLookup(l.now, lookup, reply)
+		f.net.Send(wire.Endpoint{Addr: lookup.Addr, Lane: wire.LaneControl}, lookup.Call, func(now time.Time, reply wire.Reply) {
+			f.fetcher.HandleLookup(now, lookup, reply)
 		})
 	}
 	for _, req := range fetches {
-		l.sendFetch(req)
+		f.sendFetch(req)
 	}
-	l.hearFetcher()
-	for _, sub := range l.subs {
-		l.makeRoom(sub)
+	f.applyFetcherOutput()
+	for _, sub := range f.subs.list {
+		f.evictIdleBuffers(sub)
 	}
 }
 
-func (l *Loop) sendFetch(req *fetcher.Fetch) {
-	l.io.Send(wire.Endpoint{Addr: req.Addr, Lane: wire.LaneFetch}, req.Call, func(raw wire.Reply) {
+func (f *fetching) wake(alarm *backoff.Alarm) {
+	f.fetcher.Wake(alarm)
+	for _, sub := range f.subs.list {
+		alarm.Add(sub.buffers.nextCheck)
+	}
+}
+
+// waitsForReader reports whether the loop should wake when a reader finishes a chunk.
+func (f *fetching) waitsForReader() bool {
+	return f.fetcher.Starved() || f.subs.has(func(sub *subscription) bool { return sub.ToEnd })
+}
+
+func (f *fetching) sendFetch(req *fetcher.Fetch) {
+	f.net.IO.Send(wire.Endpoint{Addr: req.Addr, Lane: wire.LaneFetch}, req.Call, func(raw wire.Reply) {
 		// This runs on the connection's goroutine, so the loop parses nothing.
 		reply := fetcher.FetchReply{Version: raw.Version, Err: raw.Err}
 		if raw.Err == nil {
 			var err error
-			if reply.Fetch, err = batch.ParseFetch(raw.Body, raw.Version); err != nil {
+			reply.Fetch, err = batch.ParseFetch(raw.Body, raw.Version)
+			if err != nil {
 				reply.Err = &fault.Broker{Addr: req.Addr, Err: err}
 			}
 			reply.Bytes = cap(raw.Buf.B)
 		}
-		l.complete(func() {
-			l.noteConnection(req.Addr, reply.Err)
-			l.fetcher.HandleFetch(l.now, req, reply)
-			l.applyFetcherNews(l.fetcher.TakeNews(), raw.Buf)
+		f.net.onLoop(func() {
+			f.report.connection(req.Addr, reply.Err)
+			f.fetcher.HandleFetch(f.now, req, reply)
+			f.apply(f.fetcher.TakeNews(), raw.Buf)
 			raw.Buf.Release()
 		})
 	})
 }
 
-func (l *Loop) hearFetcher() { l.applyFetcherNews(l.fetcher.TakeNews(), nil) }
-
-// fetched returns the partition that the fetcher's one belongs to, or nil.
-func (l *Loop) fetched(fp *fetcher.Partition) *partition {
-	if p := l.parts[fp.TopicPartition]; p != nil && p.fetch == fp {
-		return p
-	}
-	return nil
-}
-
-// applyFetcherNews must follow each call that can place a partition or deliver,
+// applyFetcherOutput must follow each call that can place a partition or deliver,
 // before anything can give the partition another lease.
-func (l *Loop) applyFetcherNews(news fetcher.News, buf *buffer.Buf) {
-	for _, placed := range news.Placed {
-		if p := l.fetched(placed.Partition); p != nil {
-			l.placed(p, placed)
-		} else if q := l.prober(placed.Partition); q != nil {
-			l.probePlaced(q, placed)
+func (f *fetching) applyFetcherOutput() { f.apply(f.fetcher.TakeNews(), nil) }
+
+func (f *fetching) apply(out fetcher.News, buf *buffer.Buf) {
+	for _, placed := range out.Placed {
+		if p := f.parts.ofFetcher(placed.Partition); p != nil {
+			f.positions.onPlaced(p, placed)
+		} else {
+			f.lookups.onPlaced(placed)
 		}
 	}
-	if len(news.Deliveries) > 0 {
-		l.deliver(news.Deliveries, buf)
+	if len(out.Deliveries) > 0 {
+		f.deliver(out.Deliveries, buf)
 	}
-	for _, fp := range news.Gaps {
-		if p := l.fetched(fp); p != nil {
-			l.postGap(p)
+	for _, fp := range out.Gaps {
+		if p := f.parts.ofFetcher(fp); p != nil {
+			f.positions.onGap(p)
 		}
 	}
-	for _, failure := range news.Failures {
-		l.fetchFailed(failure)
+	for _, failure := range out.Failures {
+		f.onFailure(failure)
 	}
-	for _, topic := range news.Unknown {
-		l.doubt(topic)
+	for _, topic := range out.Unknown {
+		f.topics.holdCommits(topic)
 	}
 }
 
-func (l *Loop) placed(p *partition, placed fetcher.Placed) {
-	p.lease.Begin(placed.Offset)
-	if placed.ByPolicy && !p.quiet && p.commit.Done.Offset < 0 {
-		p.commit.Done = kafka.Checkpoint{Offset: placed.Offset, Epoch: -1}
-		// "Latest" or an age would lead somewhere else the next time.
-		if l.cfg.Fetch.Reset != fetcher.ResetEarliest {
-			l.commitSoon(p)
-		}
-	}
-}
-
-func (l *Loop) deliver(deliveries []fetcher.Delivery, buf *buffer.Buf) {
+// deliver queues a reply's chunks, and then wakes their readers.
+func (f *fetching) deliver(deliveries []fetcher.Delivery, buf *buffer.Buf) {
 	left := new(atomic.Int32)
 	left.Store(int32(len(deliveries)))
+	fed := map[*feed.Writer]bool{}
 	for _, d := range deliveries {
-		p := l.fetched(d.Partition)
+		p := f.parts.ofFetcher(d.Partition)
 		chunk := &feed.Chunk{Lease: p.lease.Lease, From: d.From, End: d.End, Buf: buf, Left: left, ID: d.Ticket}
 		buf.Retain()
 		chunk.Decoder.Init(d.Data, buf, d.Aborted)
 		p.sub.Feed.Push(chunk)
-		p.sub.fed = true
+		fed[p.sub.Feed] = true
 	}
-	for _, sub := range l.subs {
-		if sub.fed {
-			sub.fed = false
-			sub.Feed.WakeReader()
-		}
+	for w := range fed {
+		w.WakeReader()
 	}
 }
 
-func (l *Loop) fetchFailed(f fetcher.Failure) {
-	fp := f.Partition
-	err := fp.Fault(fp.Position(), f.Err)
-	p := l.fetched(fp)
+func (f *fetching) onFailure(failure fetcher.Failure) {
+	fp := failure.Partition
+	p, err := f.parts.ofFetcher(fp), fp.Fault(fp.Position(), failure.Err)
 	switch {
 	case p == nil:
-		if q := l.prober(fp); q != nil {
-			if q.err = err; f.Decision {
-				l.answer(q, err)
-			}
-		}
+		f.lookups.onFetcherFailed(failure, err)
 	case errors.Is(err, sarama.ErrUnstableOffsetCommit): // a transaction is finishing
-	case !f.Decision:
-		l.warn("fetch "+p.Topic, "a partition cannot be read; retrying", err)
+	case !failure.Decision:
+		f.report.warn("fetch "+p.Topic, "a partition cannot be read; retrying", err)
 	case fault.Is(err, sarama.ErrTopicAuthorizationFailed, sarama.ErrGroupAuthorizationFailed) || wire.Permanent(err):
-		l.report(p.sub, nil, "topic "+p.Topic, err) // one for all its partitions
+		f.report.toReader(p.sub, nil, "topic "+p.Topic, err) // one for all its partitions
 	default:
-		l.report(p.sub, p.lease.Lease, p.String(), err)
+		f.report.toReader(p.sub, p.lease.Lease, p.String(), err)
 	}
 }
 
-func (l *Loop) onChunkRead(c *feed.Chunk) {
-	if p := l.holder(c.Lease); p != nil {
-		l.fetcher.Release(p.fetch, c.ID)
+func (f *fetching) onChunkRead(c *feed.Chunk) {
+	if p := f.parts.ofLease(c.Lease); p != nil {
+		f.fetcher.Release(p.fetch, c.ID)
 	}
 }
 
-func (l *Loop) onUnclogged(e events.CapacityAvailable) {
-	if p := l.holder(e.Lease); p != nil {
-		p.stuckAt = 0
-		l.fetcher.SetClogged(p.fetch, false)
+func (f *fetching) onCapacityAvailable(e events.CapacityAvailable) {
+	if p := f.parts.ofLease(e.Lease); p != nil {
+		delete(p.sub.buffers.taken, p)
+		f.fetcher.SetClogged(p.fetch, false)
 	}
 }
 
 // onUnreadable fetches a damaged batch again, later. The reader has the error.
-func (l *Loop) onUnreadable(e events.Unreadable) {
-	if p := l.holder(e.Lease); p != nil && p.lease.Gate()&lease.Halted == 0 {
-		l.rewind(p)
-		l.fetcher.Delay(l.now, p.fetch, e.Err, true)
-		l.warn(p.String(), "a batch cannot be decoded", p.Fault(p.fetch.Position(), e.Err))
+func (f *fetching) onUnreadable(e events.Unreadable) {
+	if p := f.parts.ofLease(e.Lease); p != nil && p.lease.Gate()&lease.Halted == 0 {
+		f.dropBuffer(p)
+		f.fetcher.Delay(f.now, p.fetch, e.Err, true)
+		f.report.warn(p.String(), "a batch cannot be decoded", p.Fault(p.fetch.Position(), e.Err))
 	}
 }
 
-// rewind drops a partition's buffer, to fetch it again from where the reader is.
-// The reader may be further by now; it skips what it has seen.
-func (l *Loop) rewind(p *partition) {
+// dropBuffer drops a partition's buffer, to fetch it again from where the reader
+// is. The reader may be further by now; it skips what it has seen.
+func (f *fetching) dropBuffer(p *partition) {
 	p.sub.Feed.DropChunks(p.lease)
 	p.sub.Feed.WakeReader()
-	l.fetcher.Rewind(p.fetch, p.lease.Snapshot(0).Reached)
-	l.again = true
+	f.fetcher.Rewind(p.fetch, p.lease.Snapshot(0).Reached)
+	f.again = true
 }
 
-// shed drops the buffers of the chosen partitions.
-func (l *Loop) shed(sub *subscription, chosen func(*partition) bool) {
-	for _, p := range l.partitions() {
-		if p.sub == sub && p.fetch.Buffered() && chosen(p) {
-			l.rewind(p)
+// dropOverdrawnBuffers makes room for a subscription that has just been added.
+func (f *fetching) dropOverdrawnBuffers() {
+	for _, p := range f.parts.filter(func(p *partition) bool { return p.fetch.Buffered() && f.fetcher.Overdrawn(p.sub.share) }) {
+		f.dropBuffer(p)
+	}
+}
+
+// evictIdleBuffers drops the buffers of paused and stuck partitions while others
+// wait for the room. It looks once a second, and at once after a Pause.
+func (f *fetching) evictIdleBuffers(sub *subscription) {
+	b := &sub.buffers
+	due := !f.now.Before(b.nextCheck)
+	if !sub.share.Starved || sub.phase != feed.PhaseRunning || !due && !b.newlyPaused {
+		return
+	}
+	b.newlyPaused = false
+	before := b.taken
+	if due {
+		b.nextCheck, b.taken = f.now.Add(stuckAfter), map[*partition]int64{}
+	}
+	for _, p := range f.parts.filter(func(p *partition) bool { return p.sub == sub && p.fetch.Buffered() }) {
+		stuck := false
+		if due {
+			b.taken[p] = p.lease.Taken()
+			stuck = p.lease.BackPressured() && b.taken[p] == before[p]
 		}
-	}
-}
-
-// makeRoom drops the buffers of paused and stuck partitions while others wait
-// for the room. It looks once a second, and at once after a Pause.
-func (l *Loop) makeRoom(sub *subscription) {
-	if !sub.share.Starved || sub.phase != feed.PhaseRunning {
-		return
-	}
-	if sub.hasPaused {
-		sub.hasPaused = false
-		l.shed(sub, func(p *partition) bool { return p.lease.Gate()&lease.Paused != 0 })
-	}
-	if l.now.Before(sub.shedAt) {
-		return
-	}
-	sub.shedAt = l.now.Add(stuckAfter)
-	l.shed(sub, func(p *partition) bool {
-		was := p.stuckAt
-		p.stuckAt = p.lease.Taken()
-		stuck := p.lease.BackPressured() && p.stuckAt == was
 		if stuck {
-			l.fetcher.SetClogged(p.fetch, true)
+			f.fetcher.SetClogged(p.fetch, true)
 		}
-		return stuck || p.lease.Gate()&lease.Paused != 0
-	})
+		if stuck || p.lease.Gate()&lease.Paused != 0 {
+			f.dropBuffer(p)
+		}
+	}
 }

@@ -6,97 +6,95 @@ import (
 	"time"
 
 	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/backoff"
 	"github.com/kloop/kloop/internal/feed"
 )
 
-// settleTime is how long after a change a subscription that reads to the end
-// waits before it believes that no more partitions will come.
-const settleTime = time.Second
+// readerWatch enforces the max poll interval, and tells readers when they have
+// reached the end. It probes each reader now and then, which costs a record
+// nothing. A reader that is waiting in a read answers at once.
+type readerWatch struct {
+	*state
+	report    *reporter
+	lifecycle *lifecycle
+}
 
-// watchReaders enforces the max poll interval. The loop probes each reader now
-// and then, which costs a record nothing; a reader that is waiting in a read
-// answers at once.
-func (l *Loop) watchReaders() {
-	for _, sub := range l.subs {
-		if at := l.watchAt(sub); at.IsZero() || l.now.Before(at) {
-			continue
-		}
-		if sub.probedAt.IsZero() {
-			sub.probedAt = l.now
+// readerState is what is known of one subscription's reader.
+type readerState struct {
+	probeAt time.Time
+	// probedAt is the time of the probe that has no answer yet, or zero.
+	probedAt time.Time
+	// stalled is set from the end of the max poll interval until the reader is back.
+	stalled bool
+}
+
+func (w *readerWatch) tick() {
+	for _, sub := range w.subs.list {
+		switch {
+		case !w.reached(w.nextCheck(sub)):
+		case sub.reader.probedAt.IsZero():
+			sub.reader.probedAt = w.now
 			sub.Feed.Probe()
-		} else {
-			l.withdraw(sub)
+		default:
+			w.suspendStalled(sub)
 		}
 	}
 }
 
-// watchAt is when the reader is next probed or given up on, or zero.
-func (l *Loop) watchAt(sub *subscription) time.Time {
+// nextCheck is when the reader is next probed or given up on, or zero.
+func (w *readerWatch) nextCheck(sub *subscription) time.Time {
 	switch {
-	case sub.phase != feed.PhaseRunning || sub.withdrawn || l.assigns || l.fatal != nil:
+	case sub.phase != feed.PhaseRunning || sub.reader.stalled || !w.assignment.rules().inGroup || w.fatal != nil:
 		return time.Time{}
-	case sub.probedAt.IsZero():
-		return sub.probeAt
+	case sub.reader.probedAt.IsZero():
+		return sub.reader.probeAt
 	}
-	return sub.probedAt.Add(l.cfg.MaxPollInterval)
+	return sub.reader.probedAt.Add(w.cfg.MaxPollInterval)
 }
 
-// withdraw gives the partitions of an absent reader to the group.
-func (l *Loop) withdraw(sub *subscription) {
-	l.log.Warn("the reader has been away for longer than the max poll interval; its partitions go to the group",
-		slog.Any("topics", sub.Topics), slog.Duration("interval", l.cfg.MaxPollInterval))
-	sub.withdrawn = true
-	parts := l.partitionsOf(sub)
+// suspendStalled gives the partitions of an absent reader to the group.
+func (w *readerWatch) suspendStalled(sub *subscription) {
+	w.report.log.Warn("the reader has been away for longer than the max poll interval; its partitions go to the group",
+		slog.Any("topics", sub.Topics), slog.Duration("interval", w.cfg.MaxPollInterval))
+	sub.reader.stalled = true
+	parts := w.parts.of(sub)
 	for _, p := range parts {
-		l.revoke(p, within(l.now, l.cfg.CloseTimeout))
+		w.lifecycle.revoke(p, within(w.now, w.cfg.CloseTimeout))
 	}
-	l.cut(parts)
-	l.subscriptionsChanged()
+	w.lifecycle.forceRelease(parts)
+	w.subscriptionsChanged()
 }
 
-func (l *Loop) onPresent(e events.ReaderAlive) {
-	sub := l.subscription(e.Feed)
+func (w *readerWatch) onReaderAlive(e events.ReaderAlive) {
+	sub := w.subs.ofFeed(e.Feed)
 	if sub == nil {
 		return
 	}
-	sub.probedAt, sub.probeAt = time.Time{}, l.now.Add(min(l.cfg.MaxPollInterval/20, 5*time.Second))
-	if sub.withdrawn {
-		sub.withdrawn = false
-		l.subscriptionsChanged()
+	if sub.reader.stalled {
+		w.subscriptionsChanged()
 	}
+	sub.reader = readerState{probeAt: w.now.Add(min(w.cfg.MaxPollInterval/20, 5*time.Second))}
 }
 
 // findEnds tells each subscription that reads to the end whether it is there.
-func (l *Loop) findEnds() {
-	for _, sub := range l.subs {
+func (w *readerWatch) findEnds() {
+	for _, sub := range w.subs.list {
 		if sub.ToEnd && sub.phase == feed.PhaseRunning {
-			sub.Feed.SetExhausted(l.exhausted(sub))
+			sub.Feed.SetExhausted(w.isAtEnd(sub))
 		}
 	}
 }
 
-func (l *Loop) exhausted(sub *subscription) bool {
+func (w *readerWatch) isAtEnd(sub *subscription) bool {
 	unread := func(p *partition) bool { return p.sub == sub && !p.fetch.AtEnd() }
-	if sub.withdrawn || l.reassign || slices.ContainsFunc(l.partitions(), unread) {
-		return false
-	}
-	if l.assigns {
-		return sub.owned == len(sub.From)
-	}
-	total := 0
-	for _, name := range l.topicsOf(sub) {
-		t := l.cluster.Topic(name)
-		if !t.Exists() {
-			return false
-		}
-		if l.owner(name) == sub {
-			total += len(t.Leaders)
-		}
-	}
-	return sub.owned >= total || !l.unresolved && !l.now.Before(l.changedAt.Add(settleTime)) && l.member.Settled(l.now)
+	return !sub.reader.stalled && !w.reassign && !slices.ContainsFunc(w.parts.all(), unread) && w.assignment.isComplete(sub)
 }
 
-// starved reports whether the loop waits for a reader to finish a chunk.
-func (l *Loop) starved() bool {
-	return l.fetcher.Starved() || slices.ContainsFunc(l.subs, func(s *subscription) bool { return s.ToEnd })
+func (w *readerWatch) wake(alarm *backoff.Alarm) {
+	for _, sub := range w.subs.list {
+		alarm.Add(w.nextCheck(sub))
+		if sub.ToEnd && sub.phase == feed.PhaseRunning {
+			alarm.Add(w.changedAt.Add(settleTime))
+		}
+	}
 }

@@ -11,14 +11,14 @@ import (
 // Start runs a loop on a goroutine of its own, until it gets LeaveOnClose.
 func Start(cfg Config) *events.Port {
 	port := events.NewPort(notify.New(cfg.Logger, cfg.Hooks))
-	io := network{wire.NewPool(cfg.Wire)}
+	io := poolIO{wire.NewPool(cfg.Wire)}
 	go run(NewLoop(cfg, port, io), io.Pool)
 	return port
 }
 
-type network struct{ *wire.Pool }
+type poolIO struct{ *wire.Pool }
 
-func (network) Go(job func()) { go job() }
+func (poolIO) Go(job func()) { go job() }
 
 // run is all that the goroutine adds to the loop: a clock and a place to sleep.
 func run(l *Loop, pool *wire.Pool) {
@@ -48,4 +48,4 @@ func run(l *Loop, pool *wire.Pool) {
 }
 
 // Wait returns the channel that says when events call for another Turn.
-func (l *Loop) Wait() <-chan struct{} { return l.port.Wait(l.starved()) }
+func (l *Loop) Wait() <-chan struct{} { return l.port.Wait(l.fetching.waitsForReader()) }

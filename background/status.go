@@ -1,18 +1,19 @@
 package background
 
 import (
+	"cmp"
 	"fmt"
 	"math"
-	"slices"
 	"time"
 
 	"github.com/kloop/kloop/events"
+	"github.com/kloop/kloop/internal/coordinator"
 	"github.com/kloop/kloop/internal/feed"
 	"github.com/kloop/kloop/membership"
 )
 
-// unhealthyAfter is how long a failure that may pass is borne before the
-// consumer is not ready.
+// unhealthyAfter is how long a failure that may pass can last before the consumer
+// is not ready.
 const unhealthyAfter = 10 * time.Second
 
 // stateNames are those of the root package's MemberState.
@@ -22,86 +23,91 @@ var stateNames = map[membership.State]string{
 	membership.StateClosed: "leaving",
 }
 
-func (l *Loop) status() events.Status {
-	// What came earlier in this turn should show.
-	l.reconcile()
-	l.announce()
-	var member membership.Status
-	if l.member != nil {
-		member = l.member.Status()
-	}
-	s := events.Status{
-		Reason: l.notReady(member), State: stateNames[member.State],
-		Classic: member.Classic, Leader: member.Leader, Assignor: member.Assignor,
-		MemberID: member.MemberID, Epoch: member.Epoch, Coordinator: l.coord.addr, LastHeartbeat: member.LastHeartbeat,
-		LastError: l.reports.last, BufferedBytes: l.fetcher.Used(),
-	}
-	if member.Err != nil {
-		s.LastError = member.Err
-	} else if l.coord.err != nil {
-		s.LastError = l.coord.err
-	}
-	for _, sub := range l.subs {
-		s.MissingTopics = append(s.MissingTopics, sub.missing...)
-	}
-	for _, p := range l.partitions() {
-		if p.live() {
-			s.Partitions = append(s.Partitions, l.partitionStatus(p))
-		}
-	}
-	return s
+// status describes the consumer. It changes nothing.
+type status struct {
+	*state
+	report *reporter
+	coord  *coordinator.Client
 }
 
-func (l *Loop) partitionStatus(p *partition) events.PartitionStatus {
-	p.collect()
-	progress := p.lease.Snapshot(math.MaxInt64)
-	s := events.PartitionStatus{
-		TopicPartition: p.TopicPartition, Position: progress.Next, Done: p.commit.Done.Offset, Committed: p.commit.Committed.Offset,
-		End: p.fetch.End, Lag: -1, InFlight: progress.Unfinished, Oldest: progress.Oldest,
-		Gate: l.fetcher.Gate(p.fetch), Err: p.fetch.Err,
+func (s status) snapshot() events.Status {
+	member := s.assignment.Status()
+	out := events.Status{
+		Reason: cmp.Or(s.whyNotRunning(), s.whyNotInGroup(member), s.whyNotReading()), State: stateNames[member.State],
+		Classic: member.Classic, Leader: member.Leader, Assignor: member.Assignor,
+		MemberID: member.MemberID, Epoch: member.Epoch, Coordinator: s.coord.Addr(), LastHeartbeat: member.LastHeartbeat,
+		LastError: cmp.Or(member.Err, s.coord.Err(), s.report.last), BufferedBytes: s.fetcher.Used(),
 	}
-	if from := progress.Next; from >= 0 && s.End >= 0 {
+	for _, sub := range s.subs.list {
+		out.MissingTopics = append(out.MissingTopics, sub.missing...)
+	}
+	for _, p := range s.parts.filter((*partition).live) {
+		out.Partitions = append(out.Partitions, s.partition(p))
+	}
+	return out
+}
+
+func (s status) partition(p *partition) events.PartitionStatus {
+	progress := p.lease.Snapshot(math.MaxInt64)
+	out := events.PartitionStatus{
+		TopicPartition: p.TopicPartition, Position: progress.Next, Done: p.done(), Committed: p.commit.Committed.Offset,
+		End: p.fetch.End, Lag: -1, InFlight: progress.Unfinished, Oldest: progress.Oldest,
+		Gate: s.fetcher.Gate(p.fetch), Err: p.fetch.Err,
+	}
+	if from := progress.Next; from >= 0 && out.End >= 0 {
 		if progress.Unfinished > 0 {
 			from = min(from, progress.Oldest)
 		}
-		s.Lag = max(s.End-from, 0)
+		out.Lag = max(out.End-from, 0)
 	}
 	switch {
-	case p.leaving:
-		s.Gate = "revoking"
+	case p.revocation != nil:
+		out.Gate = "revoking"
 	case p.sub.phase != feed.PhaseRunning:
-		s.Gate = "stopped"
+		out.Gate = "stopped"
 	case p.phase != phaseActive:
-		s.Gate = "announcing"
-	case p.lease.BackPressured() && (s.Gate == "" || s.Gate == "buffer-full"):
-		s.Gate = "back-pressure"
+		out.Gate = "announcing"
+	case p.lease.BackPressured() && (out.Gate == "" || out.Gate == "buffer-full"):
+		out.Gate = "back-pressure"
 	}
-	return s
+	return out
 }
 
-// notReady says why the consumer should get no traffic, or returns "".
-func (l *Loop) notReady(member membership.Status) string {
+// The next three say why the consumer is not ready, or return "".
+
+func (s status) whyNotRunning() string {
 	running := func(sub *subscription) bool { return sub.phase == feed.PhaseRunning }
 	switch {
-	case l.closing != nil:
+	case s.closing.called():
 		return "the consumer is closing"
-	case l.fatal != nil:
-		return l.fatal.Error()
-	case !slices.ContainsFunc(l.subs, running):
+	case s.fatal != nil:
+		return s.fatal.Error()
+	case !s.subs.has(running):
 		return "no subscription is running"
-	case slices.ContainsFunc(l.subs, func(sub *subscription) bool { return running(sub) && sub.withdrawn }):
+	case s.subs.has(func(sub *subscription) bool { return running(sub) && sub.reader.stalled }):
 		return "a reader has been away for longer than the max poll interval"
-	case l.reports.blocker != nil && l.now.Sub(l.reports.blockedAt) < repeatAfter:
-		return l.reports.blocker.Error()
-	case l.member == nil:
+	case s.report.blocker != nil && s.now.Sub(s.report.blockedAt) < repeatAfter:
+		return s.report.blocker.Error()
+	}
+	return ""
+}
+
+func (s status) whyNotInGroup(member membership.Status) string {
+	failing := member.Err != nil || s.coord.Err() != nil || s.coord.Silence(s.now) > unhealthyAfter
+	sinceHeartbeat := s.now.Sub(member.LastHeartbeat)
+	switch {
+	case !s.assignment.rules().inGroup:
 	case member.State != membership.StateStable && member.State != membership.StateReconciling:
 		return "not in the group"
-	case (member.Err != nil || l.coord.err != nil || l.coord.main != nil && l.now.Sub(l.coord.main.sent) > unhealthyAfter) &&
-		l.now.Sub(member.LastHeartbeat) > unhealthyAfter:
-		return fmt.Sprintf("no heartbeat has been accepted for %v", l.now.Sub(member.LastHeartbeat).Round(time.Second))
+	case failing && sinceHeartbeat > unhealthyAfter:
+		return fmt.Sprintf("no heartbeat has been accepted for %v", sinceHeartbeat.Round(time.Second))
 	}
-	for _, p := range l.partitions() {
-		if f := p.fetch; f.Err != nil && (f.Decision || l.now.Sub(f.FailingSince) > unhealthyAfter) {
+	return ""
+}
+
+func (s status) whyNotReading() string {
+	for _, p := range s.parts.all() {
+		if f := p.fetch; f.Err != nil && (f.Decision || s.now.Sub(f.FailingSince) > unhealthyAfter) {
 			return p.Fault(f.Position(), f.Err).Error()
 		}
 	}

@@ -16,89 +16,102 @@ var (
 	errNotInGroup  = errors.New("kloop: the consumer is not in its group at the moment")
 )
 
-func (l *Loop) onGroupMetadata(e events.GroupMetadata) (*sarama.ConsumerGroupMetadata, error) {
-	if l.cfg.Member.Group == "" {
-		return nil, fault.ErrNoGroup
-	}
-	for _, lease := range e.Leases {
-		if p := l.tenant(lease); p == nil || !p.live() || p.deleted {
-			return nil, lease.Fault(-1, fault.ErrNotAssigned)
-		}
-		if err := lease.Err(); err != nil {
-			return nil, lease.Fault(-1, err)
-		}
-	}
-	stamp, in := l.stamp()
-	if !in || l.member == nil && !l.assigns {
-		return nil, errors.Join(errNotInGroup, fault.ErrNotAssigned)
-	}
-	group := &sarama.ConsumerGroupMetadata{GroupID: stamp.Group, GenerationID: stamp.Epoch, MemberID: stamp.MemberID}
-	if stamp.InstanceID != "" {
-		group.GroupInstanceID = &stamp.InstanceID
-	}
-	return group, nil
-}
-
-func (l *Loop) onBeginTxn(e events.BeginTxn) error {
-	switch {
-	case l.cfg.Member.Group == "":
-		return fault.ErrNoGroup
-	case l.cfg.AutoCommit > 0:
-		return errAutoCommits
-	}
-	for _, span := range e.Spans {
-		err := span.Lease.Err()
-		if err == nil && l.holder(span.Lease).inTxn {
-			err = errInTxn
-		}
-		if err != nil {
-			l.refuseTxn(e.Spans)
-			return span.Lease.Fault(span.First, err)
-		}
-	}
-	for i, span := range e.Spans {
-		p := l.holder(span.Lease)
-		p.inTxn = true
-		e.Spans[i].Stored = p.commit.Committed.Offset
-	}
-	return nil
-}
-
-func (l *Loop) onEndTxn(e events.EndTxn) {
-	defer e.Done(nil)
-	for _, span := range e.Spans {
-		p := l.tenant(span.Lease)
-		if p == nil {
-			continue
-		}
-		if p.inTxn = false; e.Outcome == events.TxnCommitted {
-			if p.lease.Lease == span.Lease {
-				p.lease.Mark(span.End.Offset)
-			}
-			p.commit.Committed = span.End
-			p.collect()
-		} else {
-			l.rewindSpan(span, e.Outcome)
-		}
-		for _, rewind := range p.afterTxn {
-			rewind()
-		}
-		p.afterTxn = nil
-	}
+// openTxn is a producer's transaction that covers some of a partition's records.
+type openTxn struct {
+	rewinds []func() // wait for its end
 }
 
 // outsideTxn runs a rewind once no transaction is open. Under one, its records
 // would be read again although it may yet commit them.
 func (p *partition) outsideTxn(rewind func()) {
-	if p.inTxn {
-		p.afterTxn = append(p.afterTxn, rewind)
+	if p.txn != nil {
+		p.txn.rewinds = append(p.txn.rewinds, rewind)
 	} else {
 		rewind()
 	}
 }
 
-func (l *Loop) rewindSpan(span events.TxnSpan, outcome events.TxnOutcome) {
-	p := l.holder(span.Lease)
+func (c *committer) onGroupMetadata(e events.GroupMetadata) (*sarama.ConsumerGroupMetadata, error) {
+	if c.cfg.Member.Group == "" {
+		return nil, fault.ErrNoGroup
+	}
+	for _, l := range e.Leases {
+		if p := c.parts.ofAssignment(l); p == nil || !p.canCommit() {
+			return nil, l.Fault(-1, fault.ErrNotAssigned)
+		}
+		if err := l.Err(); err != nil {
+			return nil, l.Fault(-1, err)
+		}
+	}
+	id, inGroup := c.assignment.Identity()
+	if !inGroup {
+		return nil, errors.Join(errNotInGroup, fault.ErrNotAssigned)
+	}
+	group := &sarama.ConsumerGroupMetadata{GroupID: c.cfg.Member.Group, GenerationID: id.Epoch, MemberID: id.MemberID}
+	if id.InstanceID != "" {
+		group.GroupInstanceID = &id.InstanceID
+	}
+	return group, nil
+}
+
+func (ps *positions) onBeginTxn(e events.BeginTxn) error {
+	switch {
+	case ps.cfg.Member.Group == "":
+		return fault.ErrNoGroup
+	case ps.cfg.AutoCommit > 0:
+		return errAutoCommits
+	}
+	for _, span := range e.Spans {
+		err := span.Lease.Err()
+		if err == nil && ps.parts.ofLease(span.Lease).txn != nil {
+			err = errInTxn
+		}
+		if err != nil {
+			ps.refuseTxn(e.Spans)
+			return span.Lease.Fault(span.First, err)
+		}
+	}
+	for i, span := range e.Spans {
+		p := ps.parts.ofLease(span.Lease)
+		p.txn = &openTxn{}
+		e.Spans[i].Stored = p.commit.Committed.Offset
+	}
+	return nil
+}
+
+// refuseTxn rewinds the spans of a transaction that may not begin.
+func (ps *positions) refuseTxn(spans []events.TxnSpan) {
+	for _, span := range spans {
+		if p := ps.parts.ofLease(span.Lease); p != nil {
+			p.outsideTxn(func() { ps.rewindSpan(span, events.TxnAborted) })
+		}
+	}
+}
+
+func (ps *positions) onEndTxn(e events.EndTxn) {
+	for _, span := range e.Spans {
+		p := ps.parts.ofAssignment(span.Lease)
+		if p == nil {
+			continue
+		}
+		if e.Outcome == events.TxnCommitted {
+			if p.lease.Lease == span.Lease {
+				p.lease.Mark(span.End.Offset)
+			}
+			p.commit.Committed = span.End
+			p.collectMarks()
+		} else {
+			ps.rewindSpan(span, e.Outcome)
+		}
+		for _, rewind := range p.txn.rewinds {
+			rewind()
+		}
+		p.txn = nil
+	}
+}
+
+func (ps *positions) rewindSpan(span events.TxnSpan, outcome events.TxnOutcome) {
+	p := ps.parts.ofLease(span.Lease)
 	if p == nil {
 		return
 	}
@@ -109,15 +122,6 @@ func (l *Loop) rewindSpan(span events.TxnSpan, outcome events.TxnOutcome) {
 	if outcome == events.TxnInDoubt && span.Stored != span.End.Offset {
 		to.Kind, to.Doubted = kafka.AtOffsetOrCommitted, span.End.Offset
 	}
-	l.seek(p, to, true)
+	ps.seek(p, to, startByApplication)
 	p.commit.Done.Offset = min(p.commit.Done.Offset, offset)
-}
-
-// refuseTxn rewinds the spans of a transaction that may not begin.
-func (l *Loop) refuseTxn(spans []events.TxnSpan) {
-	for _, span := range spans {
-		if p := l.holder(span.Lease); p != nil {
-			p.outsideTxn(func() { l.rewindSpan(span, events.TxnAborted) })
-		}
-	}
 }
