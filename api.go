@@ -71,6 +71,9 @@ func (c *Consumer) SubscribePattern(ctx context.Context, re string, opts ...Subs
 // Assign reads the given partitions from the given positions, without joining a
 // group. With [WithGroup], offsets are committed to that group, which must have
 // no members. A consumer uses either Assign or the two Subscribe calls.
+//
+// Several Assign calls may share a topic, but not a partition. A partition that
+// does not exist is read once it does, and [AtEnd] then means its start.
 func (c *Consumer) Assign(ctx context.Context, from map[TopicPartition]Position, opts ...SubscribeOption) (*Subscription, error) {
 	if len(from) == 0 {
 		return nil, errors.New("kloop: from is empty; name at least one partition")

@@ -72,6 +72,10 @@ func (l *lifecycle) fetchSpec(g grant) fetcher.Spec {
 		TopicPartition: g.TopicPartition, TopicID: id, Share: g.sub.share, From: g.from, ToEnd: g.sub.ToEnd,
 		Fresh: int(g.Partition) >= base.partitions || metadata.Differ(base.id, id),
 	}
+	if spec.Fresh && g.from == kafka.At(kafka.Latest) {
+		// The partition did not exist when Assign asked for its end, so every record is new.
+		spec.From = kafka.At(kafka.Earliest)
+	}
 	last, wasRead := l.parts.released[g.TopicPartition]
 	recreated := wasRead && (metadata.Differ(last.id, id) || last.deleted && id == kafka.TopicID{})
 	// A position that a new Assign has chosen is meant for the new topic.

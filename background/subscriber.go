@@ -18,7 +18,10 @@ import (
 	"github.com/kloop/kloop/membership"
 )
 
-var errMixed = errors.New("kloop: Assign cannot share a consumer with Subscribe or SubscribePattern; use a second consumer")
+var (
+	errMixed = errors.New("kloop: Assign cannot share a consumer with Subscribe or SubscribePattern; use a second consumer")
+	errTaken = errors.New("another subscription has it; read that one, or Unsubscribe it first")
+)
 
 // subscriber starts, stops and ends subscriptions, and tells the group what they want.
 type subscriber struct {
@@ -66,8 +69,24 @@ func (s *subscriber) check(sel events.Selection) error {
 		}
 	}
 	for _, sub := range s.subs.list {
-		if i := slices.IndexFunc(sel.Topics, sub.names); i >= 0 && sub.phase < feed.PhaseEnding {
-			return &fault.Topic{Topic: sel.Topics[i], Err: errors.New("another subscription has it; read that one, or Unsubscribe it first")}
+		if err := overlap(sel, sub); err != nil && sub.phase < feed.PhaseEnding {
+			return err
+		}
+	}
+	return nil
+}
+
+// overlap returns an error if sel asks for something that sub has. Two Assign calls
+// may share a topic, but not a partition.
+func overlap(sel events.Selection, sub *subscription) error {
+	if sel.From == nil {
+		if i := slices.IndexFunc(sel.Topics, sub.names); i >= 0 {
+			return &fault.Topic{Topic: sel.Topics[i], Err: errTaken}
+		}
+	}
+	for tp := range sel.From {
+		if _, taken := sub.From[tp]; taken {
+			return &fault.Topic{Topic: tp.Topic, Err: fmt.Errorf("partition %d: %w", tp.Partition, errTaken)}
 		}
 	}
 	return nil
