@@ -27,6 +27,40 @@ type Hooks struct {
 	OnRefusedMark func(tp TopicPartition, records int)
 	// OnGap follows each jump of a position.
 	OnGap func(Gap)
+	// OnRequest follows each request to a broker, other than those that set up a connection.
+	OnRequest func(Request)
+}
+
+// Request is a request that a broker has answered, or that has failed.
+type Request struct {
+	APIKey int16 // Kafka's number for the kind of request, such as 1 for Fetch
+	Broker int32 // the node id, or -1 for a bootstrap address that metadata does not list
+	// Took includes any wait for the connection, and the time for which the broker held
+	// the request, as it does with a fetch that finds no records.
+	Took time.Duration
+	// Err is a [*BrokerError] if no reply came. For JoinGroup, SyncGroup and
+	// ConsumerGroupHeartbeat it is otherwise the reply's error code.
+	Err error
+	// JoinsGroup is set for JoinGroup, and for the KIP-848 heartbeat with which a member joins.
+	JoinsGroup bool
+	// Topics are those that a fetch asked for, and Fetched is what it brought.
+	Topics  []string
+	Fetched []Fetched
+}
+
+// Fetched is what one fetch brought for one partition.
+type Fetched struct {
+	TopicPartition
+	From, To int64 // the first offset, and the one after the last
+	Bytes    int   // as sent, before decompression
+}
+
+func exportRequest(r notify.Request) Request {
+	out := Request{APIKey: r.APIKey, Broker: r.Broker, Took: r.Took, Err: export(r.Err), JoinsGroup: r.JoinsGroup, Topics: r.Topics}
+	for _, f := range r.Fetched {
+		out.Fetched = append(out.Fetched, Fetched{TopicPartition(f.TopicPartition), f.From, f.To, f.Bytes})
+	}
+	return out
 }
 
 // Rebalance is a completed change of a consumer's assignment.
@@ -54,6 +88,9 @@ func WithHooks(h Hooks) Option {
 	}
 	if h.OnGap != nil {
 		hooks.Gap = func(g kafka.Gap) { h.OnGap(exportGap(g)) }
+	}
+	if h.OnRequest != nil {
+		hooks.Request = func(r notify.Request) { h.OnRequest(exportRequest(r)) }
 	}
 	return Option{func(c *config) error {
 		c.loop.Hooks = append(c.loop.Hooks, hooks)

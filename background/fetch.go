@@ -70,6 +70,7 @@ func (f *fetching) waitsForReader() bool {
 }
 
 func (f *fetching) sendFetch(req *fetcher.Fetch) {
+	reportFetch := f.report.fetch(req)
 	f.net.IO.Send(wire.Endpoint{Addr: req.Addr, Lane: wire.LaneFetch}, req.Call, func(raw wire.Reply) {
 		// This runs on the connection's goroutine, so the loop parses nothing.
 		reply := fetcher.FetchReply{Version: raw.Version, Err: raw.Err}
@@ -84,7 +85,9 @@ func (f *fetching) sendFetch(req *fetcher.Fetch) {
 		f.net.onLoop(func() {
 			f.report.connection(req.Addr, reply.Err)
 			f.fetcher.HandleFetch(f.now, req, reply)
-			f.apply(f.fetcher.TakeNews(), raw.Buf)
+			out := f.fetcher.TakeNews()
+			reportFetch(out.Deliveries, reply.Err)
+			f.apply(out, raw.Buf)
 			raw.Buf.Release()
 		})
 	})

@@ -35,9 +35,11 @@ func (n *network) onLoop(apply func()) { n.port.Post(completion{apply: apply}) }
 
 // Send makes a request, and calls handle on the loop.
 func (n *network) Send(to wire.Endpoint, call wire.Call, handle func(time.Time, wire.Reply)) {
+	sent := n.turn.now
 	n.IO.Send(to, call, func(reply wire.Reply) {
 		n.onLoop(func() {
 			n.report.connection(to.Addr, reply.Err)
+			n.report.request(to.Addr, call.Req, reply, sent)
 			handle(n.turn.now, reply)
 		})
 	})

@@ -20,6 +20,7 @@ type Hooks struct {
 	Rebalance   func(Rebalance)
 	RefusedMark func(tp kafka.TopicPartition, records int)
 	Gap         func(kafka.Gap)
+	Request     func(Request)
 }
 
 // Rebalance mirrors the root package's type of that name.
