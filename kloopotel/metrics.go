@@ -98,7 +98,9 @@ func (t *Telemetry) Hooks() kloop.Hooks {
 			t.moved.Add(ctx, int64(r.Revoked), t.attributes(changeKey.String("revoked")))
 			t.moved.Add(ctx, int64(r.Lost), t.attributes(changeKey.String("lost")))
 		},
-		OnRefusedMark: func(tp kloop.TopicPartition, records int) { t.refused.Add(ctx, int64(records), t.partitionAttributes(tp)) },
+		OnRefusedMark: func(tp kloop.TopicPartition, records int) {
+			t.refused.Add(ctx, int64(records), t.partitionAttributes(tp))
+		},
 		OnGap: func(gap kloop.Gap) {
 			attrs := t.partitionAttributes(gap.TopicPartition, causeKey.String(cmp.Or(sentinelName(gap.Cause), "_OTHER")))
 			t.gaps.Add(ctx, 1, attrs)

@@ -13,15 +13,17 @@ import (
 
 // library holds one implementation's constructors. Its types are those of sarama's.
 type library struct {
-	newGroupFromClient func(string, sarama.Client) (sarama.ConsumerGroup, error)
+	newGroupFromClient    func(string, sarama.Client) (sarama.ConsumerGroup, error)
+	newConsumer           func([]string, *sarama.Config) (sarama.Consumer, error)
+	newConsumerFromClient func(sarama.Client) (sarama.Consumer, error)
 }
 
 // onBothLibraries runs one program, with one set of expectations, on sarama and on kloop.
 func onBothLibraries(t *testing.T, program func(*testing.T, *env, library)) {
 	t.Parallel()
 	for name, lib := range map[string]library{
-		"sarama": {sarama.NewConsumerGroupFromClient},
-		"kloop":  {saramacompat.NewConsumerGroupFromClient},
+		"sarama": {sarama.NewConsumerGroupFromClient, sarama.NewConsumer, sarama.NewConsumerFromClient},
+		"kloop":  {saramacompat.NewConsumerGroupFromClient, saramacompat.NewConsumer, saramacompat.NewConsumerFromClient},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -295,6 +295,7 @@ func (g *group) shutDown() {
 		}
 	}
 	leaveErr := g.closeMember()
+	g.cfg.metrics.unregister()
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.lastCommitErr != nil {

@@ -20,10 +20,11 @@ type settings struct {
 	sarama.Config
 	options     []kloop.Option
 	cooperative bool
+	metrics     *registry
 }
 
 // newSettings makes the settings that groups and plain consumers have in common.
-func newSettings(config *sarama.Config) (*settings, error) {
+func newSettings(groupID string, config *sarama.Config) (*settings, error) {
 	if config == nil {
 		config = sarama.NewConfig()
 	}
@@ -32,6 +33,7 @@ func newSettings(config *sarama.Config) (*settings, error) {
 		return nil, err
 	}
 	s.Consumer.Interceptors = slices.Clone(s.Consumer.Interceptors)
+	s.metrics = newRegistry(s.MetricRegistry, groupID)
 	return s, nil
 }
 
@@ -39,7 +41,7 @@ func (s *settings) add(opts ...kloop.Option) { s.options = append(s.options, opt
 
 // addConfig passes the config on to kloop. Options that are added later win over it.
 func (s *settings) addConfig() {
-	s.add(kloop.WithSarama(&s.Config))
+	s.add(kloop.WithSarama(&s.Config), kloop.WithHooks(s.metrics.hooks()))
 	every := s.Metadata.RefreshFrequency
 	if every >= time.Millisecond && every < kloopMetadataAge {
 		s.add(kloop.WithMetadataMaxAge(every))
@@ -47,7 +49,7 @@ func (s *settings) addConfig() {
 }
 
 func newGroupSettings(groupID string, config *sarama.Config, extra []kloop.Option) (*settings, error) {
-	s, err := newSettings(config)
+	s, err := newSettings(groupID, config)
 	if err != nil {
 		return nil, err
 	}
