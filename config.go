@@ -63,6 +63,7 @@ func configure(brokers []string, opts []Option) (background.Config, appthread.Co
 	largest := int64(max(loop.Fetch.MaxBytes, c.caller.MaxBatch, 128<<20))
 	loop.Wire.MaxFetchReply = int(min(largest+replySlack, math.MaxInt32))
 	c.caller.Budget, c.caller.ReadCommitted = loop.Fetch.Budget, loop.Fetch.ReadCommitted
+	c.caller.Group, c.caller.MaxPollInterval = member.Group, loop.MaxPollInterval
 	return c.loop, c.caller, nil
 }
 

@@ -41,6 +41,9 @@ func (r Record) Clone() Record {
 	return *exportRecord(&clone)
 }
 
+// TopicPartition returns the partition that the record was read from.
+func (r Record) TopicPartition() TopicPartition { return TopicPartition{r.Topic, r.Partition} }
+
 // Record and appthread.Record have one layout, which a test checks. The casts
 // let this package declare the fields, for its docs, with no copy per record.
 

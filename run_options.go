@@ -6,7 +6,11 @@ import (
 	"fmt"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	"github.com/kloop/kloop/appthread"
+	"github.com/kloop/kloop/internal/attempt"
+	"github.com/kloop/kloop/internal/sched"
 )
 
 // Order says which records Run keeps in sequence.
@@ -24,13 +28,14 @@ const (
 
 // RunOption configures a Run.
 type RunOption struct {
+	name  string
 	apply func(*appthread.RunConfig) error
 }
 
 // WithWorkers runs up to n handlers at once. The default is 1, which is Run's
 // own goroutine.
 func WithWorkers(n int) RunOption {
-	return RunOption{func(c *appthread.RunConfig) error {
+	return RunOption{"WithWorkers", func(c *appthread.RunConfig) error {
 		c.Workers = n
 		return atLeast("WithWorkers", n, 1)
 	}}
@@ -43,33 +48,35 @@ func WithWorkers(n int) RunOption {
 // revocation, Stop or Close, Run fills those holes, so that the next owner
 // repeats nothing; it starts no record beyond the last one that has begun.
 func WithOrder(order Order) RunOption {
-	return RunOption{func(c *appthread.RunConfig) error {
+	return RunOption{"WithOrder", func(c *appthread.RunConfig) error {
 		if order < OrderByPartition || order > Unordered {
 			return fmt.Errorf("WithOrder: %d is not OrderByPartition, OrderByKey or Unordered", order)
 		}
-		c.ByKey, c.Unordered = order == OrderByKey, order == Unordered
+		c.Order = sched.Order(order)
 		return nil
 	}}
 }
 
 // WithMaxInFlight bounds the records of one partition that wait for a handler
 // or are in one. At the bound that partition alone is held back. The default is
-// 1,024, or 16 for each worker if that is more. Large records reach a second
-// bound first: the partitions in flight share half of [WithBufferBytes].
+// 1,024, or 16 for each worker if that is more, and leaves out the keys and records
+// that wait for a retry, a delay or a limiter. A bound that you set counts them too.
+// There is a second bound, in bytes: all partitions share 3/8 of [WithBufferBytes].
 func WithMaxInFlight(n int) RunOption {
-	return RunOption{func(c *appthread.RunConfig) error {
-		c.Window = n
+	return RunOption{"WithMaxInFlight", func(c *appthread.RunConfig) error {
+		c.MaxInFlight = n
 		return atLeast("WithMaxInFlight", n, 1)
 	}}
 }
 
 // WithRetry calls the handler up to attempts times in all for a record. The wait
 // starts at backoff and doubles up to maxBackoff. Meanwhile the records that
-// must follow it wait, and all others flow. A revocation, Stop or Close cuts the
-// wait short and leaves the record not done. A panic is never retried.
+// must follow it wait, and the others flow, up to the bounds of [WithMaxInFlight].
+// A revocation, Stop or Close cuts the wait short and leaves the record not done.
+// A panic is never retried. See also [Permanent] and [RetryAfter].
 func WithRetry(attempts int, backoff, maxBackoff time.Duration) RunOption {
-	return RunOption{func(c *appthread.RunConfig) error {
-		c.Attempts, c.Backoff, c.MaxBackoff = attempts, backoff, maxBackoff
+	return RunOption{"WithRetry", func(c *appthread.RunConfig) error {
+		c.Retry.Attempts, c.Retry.Backoff, c.Retry.MaxBackoff = attempts, backoff, maxBackoff
 		return errors.Join(
 			atLeast("WithRetry: attempts", attempts, 1),
 			atLeast("WithRetry: backoff", backoff, 0),
@@ -82,19 +89,60 @@ func WithRetry(attempts int, backoff, maxBackoff time.Duration) RunOption {
 // skipped, or written to a dead-letter topic. If it returns an error, Run ends
 // with that error and the record is not done.
 func WithOnFailure(decide func(ctx context.Context, rec Record, err error) error) RunOption {
-	return RunOption{func(c *appthread.RunConfig) error {
+	return RunOption{"WithOnFailure", func(c *appthread.RunConfig) error {
 		if decide == nil {
 			return errors.New("WithOnFailure: the function is nil")
 		}
 		c.OnFailure = func(ctx context.Context, r *appthread.Record, err error) error {
 			return decide(ctx, *exportRecord(r), err)
 		}
+		return checkDeadLetter(decide)
+	}}
+}
+
+// WithNotBefore holds each record back until the time that due returns for it. The
+// records that must follow it wait too. No worker is held meanwhile, and a
+// revocation, Stop or Close ends the wait and leaves the record not done.
+//
+// due is called on Run's goroutine when a record is read, and must not block.
+func WithNotBefore(due func(Record) time.Time) RunOption {
+	return RunOption{"WithNotBefore", func(c *appthread.RunConfig) error {
+		if due == nil {
+			return errors.New("WithNotBefore: the function is nil")
+		}
+		c.NotBefore = func(r *appthread.Record) time.Time { return due(*exportRecord(r)) }
 		return nil
 	}}
 }
 
+// WithLimiter makes each attempt take a token from the limiter that is returned for
+// its record: one for all records, or one for each tenant. Nil is no limit. A record
+// waits for its token as under [WithNotBefore], and holds up no record of another
+// limiter unless the order says so. A limit or burst of 0 holds records until it is raised.
+//
+// limiter is called on Run's goroutine when a record is read, and must not block.
+func WithLimiter(limiter func(Record) *rate.Limiter) RunOption {
+	return RunOption{"WithLimiter", func(c *appthread.RunConfig) error {
+		if limiter == nil {
+			return errors.New("WithLimiter: the function is nil")
+		}
+		c.Limiter = func(r *appthread.Record) *rate.Limiter { return limiter(*exportRecord(r)) }
+		return nil
+	}}
+}
+
+// WithHandlerTimeout ends the context of each attempt after d, or when the handler
+// returns. The error that the handler then returns counts like any other. Run still
+// waits for a handler that ignores its context.
+func WithHandlerTimeout(d time.Duration) RunOption {
+	return RunOption{"WithHandlerTimeout", func(c *appthread.RunConfig) error {
+		c.Retry.Timeout = d
+		return atLeast("WithHandlerTimeout", d, time.Nanosecond)
+	}}
+}
+
 func configureRun(opts []RunOption) (appthread.RunConfig, error) {
-	cfg := appthread.RunConfig{Workers: 1, Attempts: 1}
+	cfg := appthread.RunConfig{Workers: 1, Retry: attempt.Policy{Attempts: 1}}
 	for _, opt := range opts {
 		if opt.apply == nil {
 			continue
@@ -103,8 +151,23 @@ func configureRun(opts []RunOption) (appthread.RunConfig, error) {
 			return cfg, fmt.Errorf("kloop: %w", err)
 		}
 	}
-	if cfg.Window == 0 {
-		cfg.Window = 16 * min(max(cfg.Workers, 64), 1<<20)
-	}
 	return cfg, nil
+}
+
+func configureBatches(size int, linger time.Duration, opts []RunOption) (appthread.RunConfig, error) {
+	cfg, err := configureRun(opts)
+	cfg.BatchSize, cfg.Linger = size, linger
+	switch {
+	case size < 1:
+		return cfg, fmt.Errorf("kloop: size is %d; pass at least 1", size)
+	case linger < 0:
+		return cfg, fmt.Errorf("kloop: linger is %v; pass 0 to start a batch without waiting", linger)
+	}
+	for _, opt := range opts {
+		switch opt.name {
+		case "WithOrder", "WithMaxInFlight", "WithNotBefore", "WithLimiter":
+			return cfg, fmt.Errorf("kloop: %s does not apply to RunBatches; use Run", opt.name)
+		}
+	}
+	return cfg, err
 }

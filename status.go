@@ -13,7 +13,8 @@ import (
 type Status struct {
 	// Ready is the verdict for a readiness probe: the consumer has a running
 	// subscription, is in its group, and nothing has been failing for more than
-	// 10 s or needs a decision. Reason says why not.
+	// 10 s or needs a decision. No handler of Run has been running for longer than
+	// the max poll interval. Reason says why not.
 	Ready  bool
 	Reason string
 
@@ -59,7 +60,24 @@ type PartitionStatus struct {
 	Oldest int64
 	// Gate says why the partition is not being fetched.
 	Gate Gate
-	// Err is the failure that the partition is retrying, if any.
+	// Err is the failure that the partition is retrying, if any: that of a request, or
+	// else of the oldest record that Run tries again.
+	Err error
+	// Blocker is the oldest record that is not done, while it is in a handler or
+	// waits for one under Run or RunBatches. Otherwise it is nil.
+	Blocker *Blocker
+}
+
+// Blocker is the record that a partition's commits wait for. [Consumer.Skip] gets past it.
+type Blocker struct {
+	Offset int64
+	Key    []byte
+	// Timestamp is the record's. Since is when its turn came: when the record before
+	// it in its order was finished, or else when it was read.
+	Timestamp, Since time.Time
+	// Attempts counts the calls of the handler, a running one included.
+	Attempts int
+	// Err is the error of the last attempt that failed, if any has.
 	Err error
 }
 
@@ -132,9 +150,14 @@ func (c *Consumer) Status(ctx context.Context) (Status, error) {
 }
 
 func exportPartitionStatus(p events.PartitionStatus) PartitionStatus {
+	var blocker *Blocker
+	if p.Blocker != nil {
+		blocker = new(Blocker(*p.Blocker))
+		blocker.Err = statusError(blocker.Err)
+	}
 	return PartitionStatus{
-		TopicPartition: TopicPartition(p.TopicPartition),
-		Position:       p.Position, Done: p.Done, Committed: p.Committed, End: p.End, Lag: p.Lag,
+		TopicPartition: TopicPartition(p.TopicPartition), Blocker: blocker,
+		Position: p.Position, Done: p.Done, Committed: p.Committed, End: p.End, Lag: p.Lag,
 		InFlight: p.InFlight, Oldest: p.Oldest, Gate: Gate(p.Gate), Err: statusError(p.Err),
 	}
 }

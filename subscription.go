@@ -80,7 +80,8 @@ func (s *Subscription) Poll(ctx context.Context) ([]Record, error) {
 // gets every unfinished record.
 //
 // A handler's context ends with ctx, or when its partition is taken away. Stop
-// and Close do not end it, so they are the way to shut down gracefully.
+// and Close do not end it, so they are the way to shut down gracefully. Once a
+// partition has been taken away, an error of its handlers is only logged.
 func (s *Subscription) Run(ctx context.Context, handle func(context.Context, Record) error, opts ...RunOption) error {
 	if err := s.check(ctx); err != nil {
 		return err
@@ -93,6 +94,34 @@ func (s *Subscription) Run(ctx context.Context, handle func(context.Context, Rec
 		return err
 	}
 	cfg.Handle = func(ctx context.Context, r *appthread.Record) error { return handle(ctx, *exportRecord(r)) }
+	return export(s.sub.Run(ctx, cfg))
+}
+
+// RunBatches is Run for up to size records of one partition at a time, in order.
+// With [WithWorkers], partitions are handled in parallel. A batch starts when it is
+// full or when linger has passed since its first record was read; sooner if its
+// partition is going, the stream is ending, or the buffer is full. All of its records
+// are done when handle returns nil. The slice is the handler's to keep.
+//
+// [WithRetry] and [WithHandlerTimeout] apply to a whole batch. If one fails for good
+// and [WithOnFailure] is set, it is split in halves, each with attempts of its own,
+// until that function gets only the records that fail alone. So handle may see a
+// record several times, and should leave no effects when it fails. Return
+// [Permanent] errors to find a bad record quickly.
+//
+// WithOrder, WithMaxInFlight, WithNotBefore and WithLimiter are refused.
+func (s *Subscription) RunBatches(ctx context.Context, size int, linger time.Duration, handle func(context.Context, []Record) error, opts ...RunOption) error {
+	if err := s.check(ctx); err != nil {
+		return err
+	}
+	if handle == nil {
+		return errors.New("kloop: handle is nil")
+	}
+	cfg, err := configureBatches(size, linger, opts)
+	if err != nil {
+		return err
+	}
+	cfg.HandleBatch = func(ctx context.Context, recs []appthread.Record) error { return handle(ctx, exportRecords(recs)) }
 	return export(s.sub.Run(ctx, cfg))
 }
 

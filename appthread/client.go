@@ -24,11 +24,13 @@ import (
 
 // Config is what the readers of a consumer share.
 type Config struct {
-	PollRecords   int
-	PollGrace     time.Duration
-	MaxBatch      int
-	Budget        int
-	ReadCommitted bool
+	PollRecords     int
+	PollGrace       time.Duration
+	MaxBatch        int
+	Budget          int
+	ReadCommitted   bool
+	Group           string
+	MaxPollInterval time.Duration
 }
 
 // Client is the application's handle on one loop.
@@ -123,11 +125,6 @@ func (c *Client) Leases(ctx context.Context, tps []kafka.TopicPartition) ([]*lea
 	return tellUnless(ctx, c, func(r events.Reply[[]*lease.Lease]) events.Event {
 		return events.Leases{Reply: r, Partitions: tps}
 	})
-}
-
-// Status returns the loop's snapshot.
-func (c *Client) Status(ctx context.Context) (events.Status, error) {
-	return tellUnless(ctx, c, func(r events.Reply[events.Status]) events.Event { return events.GetStatus{Reply: r} })
 }
 
 // GroupMetadata returns the member's standing.

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/kloop/kloop/internal/goroutine"
+	"github.com/kloop/kloop/internal/lease"
 )
 
 // frame is a call that is running the application's code: a read, or a Close or
@@ -13,6 +14,8 @@ import (
 type frame struct {
 	sub                      *Subscription
 	closeDue, unsubscribeDue bool
+	// transaction has the leases of a call of Transact.
+	transaction []*lease.Lease
 }
 
 func (c *Client) push(id goroutine.ID, f *frame) { c.frames[id] = append(c.frames[id], f) }

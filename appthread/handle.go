@@ -3,96 +3,165 @@ package appthread
 import (
 	"context"
 	"errors"
+	"log/slog"
 
+	"github.com/kloop/kloop/internal/attempt"
 	"github.com/kloop/kloop/internal/await"
 	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/lease"
+	"github.com/kloop/kloop/internal/notify"
+	"github.com/kloop/kloop/internal/sched"
 )
 
 var errGoexit = errors.New("kloop: a handler ended its goroutine")
 
-// perform handles a claimed run of records, on a worker or inline.
-func (d *dispatcher) perform(t *turn) {
-	t.outcome = outcomeFailed // if the handler unwinds
-	t.err = errGoexit
-	defer d.sched.finish(t)
-	for i := range t.tasks {
-		task := &t.tasks[i]
-		gate := task.lease.Gate()
-		if gate&lease.Ended == 0 {
-			// The scheduler has cleared the first record.
-			if i > 0 && (gate != 0 || d.sched.halted.Load() || d.inline != nil && d.feed.HasControlEvent()) || await.IsClosed(d.done) {
-				break
-			}
-			if outcome, err := d.handle(t, &task.Record); outcome != outcomeDone {
-				t.outcome, t.err = outcome, err
-				return
-			}
-		}
-		task.buf.Release()
-		t.finished, t.tries = i+1, 0
-	}
-	t.outcome = outcomeDone
+// outcome is how a claim has ended.
+type outcome struct {
+	sched.Result
+	// fatal ends Run. It concerns the first entry that is not finished.
+	fatal error
+	// unwound is set if the handler panicked or ended its goroutine.
+	unwound bool
 }
 
-func (d *dispatcher) handle(t *turn, r *Record) (outcome, error) {
+// perform handles a worker's claim, without the pool's mutex.
+func (p *pool) perform(w *worker) {
+	w.outcome = outcome{fatal: errGoexit, unwound: true}
+	var fatal error
+	if entries := w.claim.Entries; p.cfg.HandleBatch == nil {
+		fatal = p.handleEach(w, entries)
+	} else if !hasEnded(entries[0].Task.lease) {
+		fatal = p.handle(w, entries, w.claim.Failures+1)
+	}
+	w.outcome.fatal, w.outcome.unwound = fatal, false
+}
+
+// handleEach handles entries one by one, until one fails or the worker is needed elsewhere.
+func (p *pool) handleEach(w *worker, entries []entry) (fatal error) {
+	ls, r, number := entries[0].Task.lease, p.reader, w.claim.Failures+1
+	if ls.Gate()&lease.Ended != 0 {
+		return nil
+	}
+	for i := int32(1); ; i++ {
+		fatal = p.handle(w, entries[i-1:i], number)
+		if w.outcome.Finished < int(i) || int(i) == len(entries) {
+			return fatal
+		}
+		callbackWaits := p.cfg.Workers == 1 && r.feed.HasControlEvent()
+		if ls.Gate() != 0 || callbackWaits || await.IsClosed(r.done) || !w.position.CompareAndSwap(i-1, i) {
+			return nil
+		}
+		number = 1
+	}
+}
+
+// handle makes one attempt at a record or a batch, and adds the result to the
+// worker's outcome. It returns an error that ends Run.
+func (p *pool) handle(w *worker, entries []entry, number int) (fatal error) {
+	first := &entries[0].Task.Record
+	if failed := w.partition.takePostponed(first); failed != nil {
+		return p.failed(w, entries, failed.failure)
+	}
 	var err error
-	if p := t.flow.resume(r); p != nil {
-		t.tries, err = p.tries, p.err
+	if number == 1 && p.cfg.Retry.Timeout == 0 && p.cfg.Handle != nil {
+		err = p.cfg.Handle(w.ctx.ctx, first) // the common case, with nothing to wrap
 	} else {
-		err = d.run.Handle(t.ctx, r)
+		err = p.cfg.Retry.Call(w.ctx.ctx, number, func(ctx context.Context) error { return p.call(ctx, entries) })
 	}
-	retries := t.tries+1 < d.run.Attempts
-	switch {
-	case err == nil && d.cfg.ManualMarks:
-		return outcomeDone, nil
-	case err == nil:
-	case moot(r.lease, err):
-		return outcomeDone, nil
-	case await.IsClosed(d.done): // neither retried nor dead-lettered: the record is not at fault
-		return outcomeFailed, err
-	case !retries && d.run.OnFailure == nil:
-		return outcomeFailed, err
-	case r.lease.Err() != nil: // whoever reads it next decides
-		t.flow.postponed.Store(&postponed{r.lease, r.Offset, t.tries, err})
-		return outcomeDone, nil
-	case retries:
-		return outcomeRetry, err
-	default:
-		if err := d.run.OnFailure(t.ctx, r, err); err != nil {
-			if moot(r.lease, err) {
-				return outcomeDone, nil
-			}
-			return outcomeFailed, err
-		}
+	if err != nil {
+		return p.failed(w, entries, failure{err, number, len(entries)})
 	}
-	r.lease.Ack(r.from, r.end()) // refused if the lease has ended; the next owner repeats it
-	return outcomeDone, nil
+	if !first.lease.Manual {
+		// This is refused if the lease has ended, and then the next owner repeats the records.
+		first.lease.Ack(first.from, entries[len(entries)-1].Offset+1)
+	}
+	w.outcome.Finished += len(entries)
+	return nil
 }
 
-// moot reports whether a handler failed only because its lease has ended.
-func moot(ls *lease.Progress, err error) bool {
-	if ls.AssignmentCtx.Err() != nil && errors.Is(err, context.Canceled) {
-		return true
+func (p *pool) call(ctx context.Context, entries []entry) error {
+	if p.cfg.Handle != nil {
+		return p.cfg.Handle(ctx, &entries[0].Task.Record)
 	}
-	return ls.Err() != nil && fault.Is(err, fault.ErrNotAssigned, fault.ErrSeeked)
+	recs := make([]Record, len(entries)) // the handler may keep or reorder them
+	for i := range entries {
+		recs[i] = entries[i].Task.Record
+	}
+	return p.cfg.HandleBatch(ctx, recs)
+}
+
+// failure is a failed attempt at so many records.
+type failure struct {
+	err             error
+	number, records int
+}
+
+// failed decides what follows a failed attempt.
+func (p *pool) failed(w *worker, entries []entry, f failure) (fatal error) {
+	rec, out := &entries[0].Task.Record, &w.outcome
+	wait, again := p.cfg.Retry.Wait(f.number, f.err)
+	switch {
+	case p.irrelevant(w, rec, f.err):
+		return nil
+	case await.IsClosed(p.reader.done): // the record is not at fault, so it is no dead letter
+		return f.err
+	case !again && p.cfg.OnFailure == nil:
+		return f.err
+	case rec.lease.Err() != nil:
+		w.partition.postponed.Store(&postponed{f, rec.lease, rec.Offset})
+		out.Failures, out.Err = f.number, f.err
+		return nil
+	case again:
+		out.Failures, out.Err, out.Wait = f.number, f.err, wait
+		return nil
+	case f.records > 1 || len(entries) > 1:
+		out.Split = true
+		return nil
+	}
+	err := p.cfg.OnFailure(attempt.WithNumber(w.ctx.ctx, f.number), rec, f.err)
+	if err == nil {
+		rec.lease.Ack(rec.from, rec.end())
+		out.Finished++
+	} else if !p.irrelevant(w, rec, err) {
+		return err
+	}
+	return nil
+}
+
+// irrelevant reports whether an error needs no decision, because the record has been
+// skipped or is no longer this consumer's to finish.
+func (p *pool) irrelevant(w *worker, rec *Record, err error) bool {
+	switch {
+	case errors.Is(context.Cause(w.ctx.ctx), errSkipped):
+		return true
+	case rec.lease.Err() != nil && fault.Is(err, fault.ErrNotAssigned, fault.ErrSeeked):
+		return true
+	case rec.lease.AssignmentCtx.Err() == nil:
+		return false
+	}
+	// Many libraries report the end of a context with an error of their own.
+	if !errors.Is(err, context.Canceled) {
+		p.reader.client.port.Notifier.Warn("a handler failed after its partition was taken away; the next owner gets the record",
+			slog.String("partition", rec.lease.String()), slog.Int64("offset", rec.Offset), notify.Err(err))
+	}
+	return true
 }
 
 // postponed is a failed attempt during which the partition was rewound, as by an
-// aborted transaction. It counts when the record comes again on the next lease;
-// otherwise its tries would start over for ever.
+// aborted transaction. It counts when the record comes again on the next lease.
+// Otherwise its attempts would start over for ever.
 type postponed struct {
+	failure
 	lease  *lease.Progress
 	offset int64
-	tries  int // before it
-	err    error
 }
 
-// resume takes the postponed attempt at a record, or returns nil.
-func (f *flow) resume(r *Record) *postponed {
-	p := f.postponed.Load()
-	if p == nil || p.offset != r.Offset || p.lease == r.lease || p.lease.AssignmentCtx != r.lease.AssignmentCtx || !f.postponed.CompareAndSwap(p, nil) {
+// takePostponed returns the postponed attempt at a record, or nil.
+func (part *partition) takePostponed(rec *Record) *postponed {
+	p := part.postponed.Load()
+	if p == nil || p.offset != rec.Offset || p.lease == rec.lease || p.lease.AssignmentCtx != rec.lease.AssignmentCtx {
 		return nil
 	}
+	part.postponed.CompareAndSwap(p, nil)
 	return p
 }

@@ -25,6 +25,8 @@ type reader struct {
 	holding bool
 	// free says whether no handler holds a record of the partitions. Only Run sets it.
 	free func([]kafka.TopicPartition) bool
+	// busy says whether a worker will answer the loop's probe instead. Only Run sets it.
+	busy func() bool
 }
 
 // step is what a reader does next.
@@ -122,7 +124,7 @@ func (r *reader) attend() (step, error) {
 // look returns the feed's view, and answers its probe.
 func (r *reader) look() feed.State {
 	view := r.feed.TakeState()
-	if view.Probed {
+	if view.Probed && (r.busy == nil || !r.busy()) {
 		r.client.port.Post(events.ReaderAlive{Feed: &r.feed.Feed})
 	}
 	return view

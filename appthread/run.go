@@ -3,46 +3,46 @@ package appthread
 import (
 	"context"
 	"errors"
-	"log/slog"
-	"runtime/debug"
+	"hash/maphash"
 	"time"
 
-	"golang.org/x/sync/errgroup"
+	"golang.org/x/time/rate"
 
-	"github.com/kloop/kloop/internal/goroutine"
-	"github.com/kloop/kloop/internal/kafka"
-	"github.com/kloop/kloop/internal/lease"
+	"github.com/kloop/kloop/internal/attempt"
+	"github.com/kloop/kloop/internal/sched"
 )
 
-// admitAtOnce is how many records are decoded between takings of the lock.
-const admitAtOnce = 128
-
-// RunConfig is what Run's options set.
+// RunConfig is what the arguments and options of Run and RunBatches set.
 type RunConfig struct {
-	Handle           func(context.Context, *Record) error
-	OnFailure        func(context.Context, *Record, error) error
-	Workers, Window  int
-	ByKey, Unordered bool
+	// Handle is set for Run, and HandleBatch for RunBatches.
+	Handle      func(context.Context, *Record) error
+	HandleBatch func(context.Context, []Record) error
+	BatchSize   int
+	Linger      time.Duration
 
-	Attempts            int
-	Backoff, MaxBackoff time.Duration
+	Workers     int
+	Order       sched.Order
+	MaxInFlight int // 0 for the default
+	Retry       attempt.Policy
+	OnFailure   func(context.Context, *Record, error) error
+	NotBefore   func(*Record) time.Time
+	Limiter     func(*Record) *rate.Limiter
+	// RefuseSkip, unless nil, is the error with which Skip fails.
+	RefuseSkip error
 }
 
-// dispatcher is Run's own goroutine. It decodes records into the scheduler and
-// runs the callbacks; with one worker it runs the handlers too.
+// dispatcher is Run's own goroutine. It decodes records into the pool and runs
+// the callbacks. With one worker it runs the handlers too.
 type dispatcher struct {
 	*reader
-	run     RunConfig
-	sched   *scheduler
-	workers errgroup.Group
-	spawned int
-	inline  *turn // nil with several workers
-	tasks   []task
-	timer   *time.Timer
-	headers rotation
+	run     *RunConfig
+	pool    *pool
+	inline  *worker // nil with several workers
+	seed    maphash.Seed
+	entries []entry // taken from the source, but not yet in the pool
 }
 
-// Run hands records to cfg.Handle until the stream ends or something fails.
+// Run hands records to cfg's handler until the stream ends or something fails.
 func (s *Subscription) Run(ctx context.Context, cfg RunConfig) (err error) {
 	r, err := s.enter(ctx)
 	if err != nil {
@@ -51,190 +51,142 @@ func (s *Subscription) Run(ctx context.Context, cfg RunConfig) (err error) {
 	defer r.exit()
 	s.source.abandonPoll(s.cfg.ManualMarks)
 
-	d := &dispatcher{reader: r, run: cfg, sched: newScheduler(ctx, cfg, s.feed, s.client.port, s.client.cfg.Budget/2), timer: time.NewTimer(0)}
+	d := &dispatcher{reader: r, run: &cfg, pool: newPool(r, &cfg), seed: maphash.MakeSeed()}
 	if cfg.Workers == 1 {
-		d.inline = &turn{}
+		d.inline = d.pool.addWorker()
 	}
-	r.free = d.vacate
+	r.free, r.busy = d.freeForCallback, d.pool.deferProbe
+	s.pool.Store(d.pool)
 	defer func() { err = d.stop(err) }()
 	return d.dispatch()
 }
 
 func (d *dispatcher) dispatch() error {
-	for !d.sched.halted.Load() {
+	for !d.pool.halted.Load() {
 		next := stepRead
 		if d.interrupted() {
-			// Looked at first, so that attend sees every callback that they free.
-			quiet := d.sched.quiet()
+			// Asked first, so that attend sees every callback that the last handler has freed.
+			wasIdle := d.pool.idle()
 			var err error
-			if next, err = d.attend(); err != nil {
+			next, err = d.attend()
+			if err != nil {
 				return err
 			}
-			if d.refill(); next == stepEnd && quiet && d.sched.quiet() {
+			d.addHoles()
+			if next == stepEnd && wasIdle && d.pool.idle() {
 				return nil
 			}
 		}
-		wakeAt := d.sched.review(time.Now)
-		d.putBack(d.sched.shelvePaused())
-		fed := next == stepRead && d.fill()
-		switch {
-		case d.inline == nil:
-			d.staff()
-		case d.sched.claim(d.inline, false):
-			d.perform(d.inline)
+		paused, wanted := d.pool.review()
+		d.putBack(paused)
+		if next == stepRead && wanted && d.fill() {
 			continue
 		}
-		if fed || d.source.err != nil || d.feed.Exhausted() && d.sched.empty() && d.stopAtEnd() {
+		exhausted := d.feed.Exhausted()
+		if d.cfg.ToEnd {
+			d.pool.setExhausted(exhausted && d.source.empty())
+		}
+		if d.inline != nil && d.pool.runInline(d.inline) {
 			continue
 		}
-		if !d.pause(next, wakeAt) {
+		if d.source.err != nil || exhausted && d.pool.empty() && d.stopAtEnd() {
+			continue
+		}
+		d.sleep(nil, d.pool.signal)
+		if next != stepRead && d.ctx.Err() != nil {
 			return d.ctx.Err()
 		}
 	}
 	return nil
 }
 
-// pause sleeps until there is work. It reports false once ctx has ended.
-func (d *dispatcher) pause(next step, wakeAt time.Time) bool {
-	var timer <-chan time.Time
-	if !wakeAt.IsZero() {
-		d.timer.Reset(time.Until(wakeAt))
-		timer = d.timer.C
-	}
-	d.sleep(timer, d.sched.signal)
-	return next == stepRead || d.ctx.Err() == nil
-}
-
-// fill admits one run of records. It reports whether there may be more.
+// fill moves some records of one partition from the source to the pool. It reports
+// whether there may be more.
 func (d *dispatcher) fill() bool {
-	src := &d.source
-	if d.sched.sated() {
-		return false
-	}
-	ls := src.pick()
+	ls := d.source.pick()
 	if ls == nil {
 		return false
 	}
-	count, bytes := d.sched.room(ls)
-	for range min(count, admitAtOnce) {
-		d.tasks = append(d.tasks, task{})
-		t := &d.tasks[len(d.tasks)-1]
-		if !src.take(ls, &t.Record) {
-			d.tasks = d.tasks[:len(d.tasks)-1]
+	p, records, bytes := d.pool.room(ls)
+	for records = min(records, sched.MaxClaim); records > 0 && bytes > 0; records-- {
+		e := d.newEntry()
+		if !d.source.take(ls, &e.Task.Record) {
+			d.dropEntry()
 			break
 		}
-		t.ackOnly, t.buf = true, src.backing()
-		t.buf.Retain()
-		if bytes -= t.size(); bytes <= 0 {
-			break
-		}
+		e.Task.buf = d.source.backing()
+		e.Task.buf.Retain()
+		d.describe(e, p)
+		bytes -= e.Bytes
 	}
-	d.sched.admit(ls, d.tasks)
-	clear(d.tasks)
-	d.tasks = d.tasks[:0]
-	if d.cfg.Reuse && d.headers.due(d.sched) {
-		src.scratch.Rotate()
-	}
+	d.addEntries(p)
 	return true
 }
 
-// refill admits the holes that were put back during a pause, for leases that
-// have been resumed and then halted.
-func (d *dispatcher) refill() {
-	for ls := range d.source.redo {
-		if ls.Gate() != lease.Halted {
-			continue
-		}
-		var holes []task
-		for t, begun := (task{}), d.sched.begun(ls); d.source.replayBefore(ls, begun, &t.Record); {
-			t.ackOnly = true
-			holes = append(holes, t)
-		}
-		d.sched.admit(ls, holes)
+func (d *dispatcher) newEntry() *entry {
+	d.entries = append(d.entries, entry{})
+	return &d.entries[len(d.entries)-1]
+}
+
+func (d *dispatcher) dropEntry() {
+	last := len(d.entries) - 1
+	d.entries[last] = entry{}
+	d.entries = d.entries[:last]
+}
+
+// describe fills in what the scheduler needs to know about an entry's record.
+func (d *dispatcher) describe(e *entry, p *partition) {
+	rec := &e.Task.Record
+	e.Task.partition, e.Offset, e.Bytes = p, rec.Offset, rec.size()+taskBytes
+	rec.ackOnly = d.run.HandleBatch == nil
+	if d.run.Order == sched.ByKey {
+		e.Key = maphash.Bytes(d.seed, rec.Key)
+	}
+	if d.run.NotBefore != nil {
+		wait := time.Until(d.run.NotBefore(rec))
+		e.Due = sched.After(d.pool.now(), wait)
+	}
+	if d.run.Limiter != nil {
+		e.Limiter = d.run.Limiter(rec)
 	}
 }
 
-// staff wakes idle workers, and starts more while lanes are waiting.
-func (d *dispatcher) staff() {
-	for n := min(d.sched.rouse(), d.run.Workers-d.spawned); n > 0; n-- {
-		d.spawned++
-		d.workers.Go(d.work)
-	}
-}
-
-// handlerPanic carries a panic from a worker to Run's goroutine.
-type handlerPanic struct{ value any }
-
-func (*handlerPanic) Error() string { return "kloop: a handler panicked" }
-
-func (d *dispatcher) work() (err error) {
-	c, id := d.client, goroutine.Current()
-	c.mu.Lock()
-	c.push(id, &d.frame)
-	c.mu.Unlock()
-	defer func() {
-		c.mu.Lock()
-		c.pop(id, &d.frame)
-		c.mu.Unlock()
-		if p := recover(); p != nil {
-			// The second panic has another stack, so this one would be lost.
-			c.port.Notifier.Warn("a handler panicked", slog.Any("panic", p), slog.String("stack", string(debug.Stack())))
-			err = &handlerPanic{p}
-		}
-	}()
-	var t turn
-	for d.sched.claim(&t, true) {
-		d.perform(&t)
-	}
-	return nil
-}
-
-// vacate reports whether no handler holds a record of the partitions or has one
-// to finish. If so, their waiting records are put back.
-func (d *dispatcher) vacate(tps []kafka.TopicPartition) bool {
-	d.refill()
-	tasks, free := d.sched.vacate(tps)
-	d.putBack(tasks)
-	if free && d.inline != nil {
-		d.putBack(d.sched.shelveOpen())
-	}
-	return free
-}
-
-func (d *dispatcher) putBack(tasks []task) {
-	if len(tasks) == 0 {
+func (d *dispatcher) addEntries(p *partition) {
+	if len(d.entries) == 0 {
 		return
 	}
-	recs := make([]Record, len(tasks))
-	for i := range tasks {
-		recs[i] = tasks[i].Record
+	if d.pool.add(p, d.entries) {
+		d.source.scratch.Rotate()
 	}
-	d.source.unread(recs...)
-	for i := range tasks {
-		tasks[i].buf.Release()
-	}
+	clear(d.entries)
+	d.entries = d.entries[:0]
 }
 
 // stop waits for the handlers, and leaves every unfinished record to the next
 // reader. It returns Run's result, or raises a worker's panic.
 func (d *dispatcher) stop(err error) error {
-	d.sched.halt(nil)
-	crash := d.workers.Wait()
-	d.timer.Stop()
-	d.putBack(d.sched.evacuate())
-	d.free = nil
-	failure := d.sched.failure
-	if cancelled := d.ctx.Err(); cancelled != nil && errors.Is(failure, cancelled) {
+	failure := d.pool.stop()
+	d.Subscription.pool.Store(nil)
+	d.free, d.busy = nil, nil
+	tasks := d.pool.takeAll()
+	for i := range d.entries { // left by a panic in NotBefore or Limiter
+		tasks = append(tasks, d.entries[i].Task)
+	}
+	d.putBack(tasks)
+
+	cancelled := d.ctx.Err()
+	if cancelled != nil && errors.Is(failure, cancelled) {
 		failure = nil // the handler only passed the news on
 		if !errors.Is(err, cancelled) {
 			err = join(err, cancelled)
 		}
 	}
-	if err = join(failure, err); err != nil {
-		d.sched.cancelHandlers()
+	err = join(failure, err)
+	if err != nil {
+		d.pool.cancelHandlers()
 	}
-	if p, ok := errors.AsType[*handlerPanic](crash); ok {
-		panic(p.value)
+	if d.pool.panicked != nil {
+		panic(d.pool.panicked)
 	}
 	return err
 }

@@ -3,6 +3,7 @@ package appthread
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/feed"
@@ -23,6 +24,8 @@ type Subscription struct {
 	feed   *feed.Reader
 	cfg    SubscriptionConfig
 
+	// pool is set while Run is the reader.
+	pool atomic.Pointer[pool]
 	// source belongs to whoever is reading.
 	source source
 	// announced belongs to whoever is calling back. It outlives the loop, which

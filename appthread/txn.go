@@ -95,6 +95,14 @@ func (c *Client) spans(recs []Record) ([]events.TxnSpan, error) {
 	return spans, nil
 }
 
+func leasesOf(spans []events.TxnSpan) []*lease.Lease {
+	leases := make([]*lease.Lease, len(spans))
+	for i, span := range spans {
+		leases[i] = span.Lease
+	}
+	return leases
+}
+
 // enclose makes the transaction a frame of its subscriptions, since a Close or
 // Unsubscribe inside it cannot wait for it. The function sees those through.
 func (c *Client) enclose(ctx context.Context, spans []events.TxnSpan) (leave func()) {
@@ -104,7 +112,7 @@ func (c *Client) enclose(ctx context.Context, spans []events.TxnSpan) (leave fun
 	defer c.mu.Unlock()
 	for _, s := range c.subs {
 		if slices.ContainsFunc(spans, func(span events.TxnSpan) bool { return span.Lease.Owner == s.feed.Owner }) {
-			frames = append(frames, &frame{sub: s})
+			frames = append(frames, &frame{sub: s, transaction: leasesOf(spans)})
 			c.push(id, frames[len(frames)-1])
 		}
 	}
@@ -146,14 +154,12 @@ func (c *Client) addOffsets(ctx context.Context, producer TxnProducer, spans []e
 	if len(spans) == 0 {
 		return nil
 	}
-	leases := make([]*lease.Lease, len(spans))
 	offsets := map[string][]*sarama.PartitionOffsetMetadata{}
-	for i, span := range spans {
-		leases[i] = span.Lease
+	for _, span := range spans {
 		offsets[span.Lease.Topic] = append(offsets[span.Lease.Topic],
 			&sarama.PartitionOffsetMetadata{Partition: span.Lease.Partition, Offset: span.End.Offset, LeaderEpoch: span.End.Epoch})
 	}
-	group, err := c.groupMetadata(ctx, leases)
+	group, err := c.groupMetadata(ctx, leasesOf(spans))
 	if err != nil {
 		return err
 	}

@@ -29,4 +29,15 @@ type PartitionStatus struct {
 
 	Gate string
 	Err  error
+	// Blocker is added by the application's side.
+	Blocker *Blocker
+}
+
+// Blocker is the oldest record that is not done, while Run holds it.
+type Blocker struct {
+	Offset           int64
+	Key              []byte
+	Timestamp, Since time.Time
+	Attempts         int
+	Err              error
 }

@@ -13,6 +13,9 @@ func (c *Control) SetGate(reason Gate, on bool) {
 	} else {
 		c.gate.And(^uint32(reason))
 	}
+	if changes := c.gateChanges.Load(); changes != nil {
+		changes.Add(1)
+	}
 	c.gateChanged(c.Lease)
 }
 

@@ -59,6 +59,7 @@ type Lease struct {
 	gate          atomic.Uint32
 	backPressured atomic.Bool
 	gateChanged   func(*Lease)
+	gateChanges   atomic.Pointer[atomic.Uint64]
 	watchers      atomic.Int32
 	marked        await.Signal
 
@@ -79,6 +80,10 @@ func New(assignment context.Context, cfg Config, gateChanged func(*Lease)) (*Con
 
 // Gate returns why records may not be delivered; zero if they may.
 func (l *Lease) Gate() Gate { return Gate(l.gate.Load()) }
+
+// CountGateChanges has a counter raised after each change of the gate. One counter
+// can serve many leases, so Run need not look at each of them for every record.
+func (l *Lease) CountGateChanges(counter *atomic.Uint64) { l.gateChanges.Store(counter) }
 
 // BackPressured reports whether Run has too many of the lease's records in flight.
 func (l *Lease) BackPressured() bool { return l.backPressured.Load() }

@@ -1,0 +1,98 @@
+package sched
+
+import (
+	"time"
+
+	"golang.org/x/time/rate"
+)
+
+// askAgainAfter is how often a limiter is asked that gives no tokens at all. The
+// application may raise its limit at any time.
+const askAgainAfter = time.Second
+
+// line is the queues that wait for one limiter. It reserves one token at a time,
+// so a long line costs one timer, and a changed limit applies at once.
+type line[T any] struct {
+	limiter  *rate.Limiter
+	turns    turns[T]
+	reserved bool
+	index    int
+}
+
+// limits holds the lines of the limiters that have run out of tokens.
+type limits[T any] struct {
+	lines  map[*rate.Limiter]*line[T]
+	tokens heap[*line[T]] // by the time of their next token
+}
+
+func (l *limits[T]) nextToken() (at time.Duration, waits bool) {
+	if len(l.tokens) == 0 {
+		return 0, false
+	}
+	return time.Duration(l.tokens[0].rank), true
+}
+
+// takeToken reports whether q may start. If not, q has joined its limiter's line.
+func (s *Scheduler[T]) takeToken(q *queue[T], now time.Duration) bool {
+	limiter := q.first().Limiter
+	if limiter == nil {
+		return true
+	}
+	l := s.limits.lines[limiter]
+	if l == nil {
+		if limiter.AllowN(s.cfg.Start.Add(now), 1) {
+			return true
+		}
+		l = &line[T]{limiter: limiter, turns: turns[T]{groups: map[*Partition[T]]*group[T]{}}}
+		s.limits.lines[limiter] = l
+		s.reserve(l, now)
+	}
+	g := l.turns.groups[q.partition]
+	if g == nil {
+		g = &group[T]{partition: q.partition}
+		l.turns.groups[q.partition] = g
+	}
+	q.enter(&g.queues, q.first().Offset)
+	l.turns.offer(g)
+	s.startWaiting(q)
+	return false
+}
+
+// reserve asks for the line's next token.
+func (s *Scheduler[T]) reserve(l *line[T], now time.Duration) {
+	at, wait := s.cfg.Start.Add(now), askAgainAfter
+	if l.limiter.Limit() > 0 {
+		r := l.limiter.ReserveN(at, 1)
+		l.reserved = r.OK()
+		if r.OK() {
+			wait = r.DelayFrom(at)
+		}
+	} else {
+		// With no refill, a reservation would never come due.
+		l.reserved = l.limiter.AllowN(at, 1)
+	}
+	s.limits.tokens.push(l, int64(After(now, wait)), &l.index)
+}
+
+// nextInLine returns a queue whose token has come, or nil.
+func (s *Scheduler[T]) nextInLine(now time.Duration) (q *queue[T]) {
+	for q == nil && len(s.limits.tokens) > 0 && s.limits.tokens[0].rank <= int64(now) {
+		l := s.limits.tokens[0].item
+		s.limits.tokens.remove(0)
+		if l.reserved {
+			q = l.turns.take()
+		}
+		if l.turns.peek() == nil {
+			delete(s.limits.lines, l.limiter)
+		} else {
+			s.reserve(l, now)
+		}
+	}
+	return q
+}
+
+// After returns the time that lies wait after now. It does not overflow.
+func After(now, wait time.Duration) time.Duration {
+	const century = 100 * 365 * 24 * time.Hour
+	return now + min(max(wait, 0), century)
+}

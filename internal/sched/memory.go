@@ -1,0 +1,161 @@
+package sched
+
+import (
+	"math"
+	"time"
+)
+
+const (
+	// slowHandler is the time for each record above which fairness matters more
+	// than the cost of copying a record or of a cold cache.
+	slowHandler = 50 * time.Microsecond
+	// largeRecord is the size above which a record is copied only if it is held up.
+	largeRecord = 64 << 10
+)
+
+// usage counts records and their bytes. The waiting ones are part of the total.
+type usage struct {
+	records, bytes               int
+	waitingRecords, waitingBytes int
+}
+
+func (u *usage) add(records, bytes int, waiting bool) {
+	u.records += records
+	u.bytes += bytes
+	if waiting {
+		u.waitingRecords += records
+		u.waitingBytes += bytes
+	}
+}
+
+// charge counts records that join a queue, or with negative numbers leave it.
+func (s *Scheduler[T]) charge(q *queue[T], records, bytes int) {
+	p := q.partition
+	s.active += min(p.held.records+records, 1) - min(p.held.records, 1)
+	q.bytes += bytes
+	p.held.add(records, bytes, q.waiting)
+	s.held.add(records, bytes, q.waiting)
+}
+
+func (s *Scheduler[T]) setWaiting(q *queue[T], waiting bool) {
+	if q.waiting != waiting {
+		records, bytes := len(q.records()), q.bytes
+		s.charge(q, -records, -bytes)
+		q.waiting = waiting
+		s.charge(q, records, bytes)
+	}
+}
+
+// startWaiting marks a queue that a backoff, a delay or a limiter holds up.
+func (s *Scheduler[T]) startWaiting(q *queue[T]) {
+	s.setWaiting(q, true)
+	s.copyAll(q)
+}
+
+// copyIfHeldUp is called when n records have joined a queue. A record points into
+// a whole fetch reply or decompressed batch, which may be a thousand times its size.
+// So one that will not be handled soon is copied, and then costs only its own bytes.
+func (s *Scheduler[T]) copyIfHeldUp(q *queue[T], n int) {
+	overtaken := s.finished-q.movedAt > s.cfg.Budget/4
+	trickles := s.lingers(q) && n < MaxClaim
+	switch {
+	case q.waiting || overtaken || trickles:
+		s.copyAll(q)
+	case s.readsAhead():
+		for i := len(q.entries) - n; i < len(q.entries); i++ {
+			if q.entries[i].Bytes <= largeRecord {
+				s.copy(q, &q.entries[i])
+			}
+		}
+	}
+}
+
+// copyAll copies the records of a queue that no worker holds.
+func (s *Scheduler[T]) copyAll(q *queue[T]) {
+	// The newest are the least likely to have been copied.
+	left := q.uncopied
+	for i := range q.claimed {
+		if !q.records()[i].copied {
+			left--
+		}
+	}
+	for i := len(q.entries) - 1; left > 0; i-- {
+		if !q.entries[i].copied {
+			s.copy(q, &q.entries[i])
+			left--
+		}
+	}
+}
+
+func (s *Scheduler[T]) copy(q *queue[T], e *Entry[T]) {
+	if !e.copied {
+		s.cfg.Copy(&e.Task)
+		e.copied = true
+		q.uncopied--
+	}
+}
+
+// readsAhead reports whether every partition should have records here, so that all
+// of them get their turns. With a fast handler and no record waiting, what is here
+// is gone within milliseconds, and it is cheaper to take little at a time.
+func (s *Scheduler[T]) readsAhead() bool {
+	return s.perRecord > slowHandler || s.held.waitingRecords > 0
+}
+
+// WantsRecords reports whether the reader should add more.
+func (s *Scheduler[T]) WantsRecords() bool { return (s.ready+1)/2 < s.cfg.Workers || s.readsAhead() }
+
+// RunsLow reports whether a reader that has stopped adding should start again.
+func (s *Scheduler[T]) RunsLow() bool { return s.ready < s.cfg.Workers || s.readsAhead() }
+
+// Room returns how many more records and bytes a partition may add. The last record
+// may exceed the bytes. With no room the partition is full, until its OnRoom is called.
+func (s *Scheduler[T]) Room(p *Partition[T], now time.Duration) (records, bytes int) {
+	records, bytes = s.room(p)
+	if records > 0 && bytes > 0 {
+		return records, bytes
+	}
+	p.full = true
+	s.endLinger(p, now)
+	s.update(p)
+	return 0, 0
+}
+
+func (s *Scheduler[T]) room(p *Partition[T]) (records, bytes int) {
+	budget := s.cfg.Budget
+	share := budget / max(s.active, 1)
+	bytes = min(share-p.held.bytes+p.held.waitingBytes, budget-s.held.bytes, s.roomToWait(p))
+	// However much the others hold, each partition can go on with a little.
+	least := max(min(share/8, budget/512), 1)
+	return s.cfg.MaxInFlight - s.inFlight(p), max(bytes, least-p.held.bytes)
+}
+
+// roomToWait bounds the waiting records. They leave a quarter of the budget to the
+// others, and no partition takes more than two thirds of what it finds free.
+func (s *Scheduler[T]) roomToWait(p *Partition[T]) int {
+	if p.held.waitingRecords == 0 {
+		return math.MaxInt
+	}
+	free := s.cfg.Budget/4*3 - s.held.waitingBytes
+	return free - p.held.waitingBytes/2
+}
+
+// inFlight counts a partition's records against MaxInFlight. Under ByPartition the
+// waiting ones always count, since no later record could pass them.
+func (s *Scheduler[T]) inFlight(p *Partition[T]) int {
+	if s.cfg.CountWaiting || s.cfg.Order == ByPartition {
+		return p.held.records
+	}
+	return p.held.records - p.held.waitingRecords
+}
+
+// hasRoomAgain reports whether a full partition is down to half its bounds, or has
+// any room while a worker would otherwise stand idle.
+func (s *Scheduler[T]) hasRoomAgain(p *Partition[T]) bool {
+	records, bytes := s.room(p)
+	if records <= 0 || bytes <= 0 {
+		return false
+	}
+	halfEmpty := records >= s.inFlight(p) && bytes >= p.held.bytes-p.held.waitingBytes
+	return halfEmpty || s.ready == 0 && s.cfg.Order != ByPartition
+}
