@@ -3,38 +3,49 @@ package appthread
 import (
 	"slices"
 
-	"github.com/kloop/kloop/internal/buffer"
 	"github.com/kloop/kloop/internal/lease"
 )
 
 // held is the batch that Poll or Batches is gathering or has handed out. The
 // application gets a copy, which it may reorder or overwrite.
 type held struct {
-	recs  []Record
-	bytes int
-	pins  []*buffer.Buf
-	lent  []Record // the copy, kept for the next batch under buffer reuse
+	recs   []Record
+	bytes  int // of recs and of the copy
+	pins   pins
+	copied int      // how many of the first recs are known to have bytes of their own
+	lent   []Record // the copy, kept for the next batch under buffer reuse
 }
 
 // gather adds ready records to the batch. It reports whether the batch is full,
-// by count or by half the budget.
-func (s *source) gather(limit int) bool {
+// by count or by a quarter of the budget.
+func (s *source) gather(limit int) (full bool) {
 	h := &s.held
-	for len(h.recs) < limit && h.bytes <= s.budget/2 {
+	for {
 		n := len(h.recs)
+		full = n >= limit || h.bytes > s.budget/4
+		if full {
+			break
+		}
 		h.recs = slices.Grow(h.recs, 1)
 		r := &h.recs[:n+1][n]
 		if !s.next(r) {
 			*r = Record{}
-			return false
+			break
 		}
-		h.recs, h.bytes = h.recs[:n+1], h.bytes+r.size()
-		if buf := s.backing(); buf != nil && (len(h.pins) == 0 || h.pins[len(h.pins)-1] != buf) {
-			buf.Retain()
-			h.pins = append(h.pins, buf)
+		h.recs, h.bytes = h.recs[:n+1], h.bytes+r.size()+recordSize
+		if s.chunk != nil {
+			h.pins.add(s.chunk.Decoder.Backing())
 		}
 	}
-	return true
+	// A few small records can keep many large replies alive, which the loop no
+	// longer counts.
+	if h.pins.soleBytes() > h.bytes+s.budget/16 {
+		for ; h.copied < len(h.recs); h.copied++ {
+			h.recs[h.copied] = h.recs[h.copied].Clone()
+		}
+		h.pins.release()
+	}
+	return full
 }
 
 // lend returns the application's copy of the batch. Records whose gate has shut
@@ -103,12 +114,9 @@ func (s *source) abandonPoll(manual bool) {
 
 func (s *source) drop() {
 	h := &s.held
-	for _, buf := range h.pins {
-		buf.Release()
-	}
-	clear(h.pins)
+	h.pins.release()
 	clear(h.recs)
-	h.recs, h.pins, h.bytes = h.recs[:0], h.pins[:0], 0
+	h.recs, h.bytes, h.copied = h.recs[:0], 0, 0
 	if s.scratch.Reuse {
 		s.scratch.Recycle()
 	}

@@ -72,7 +72,7 @@ func (r *reader) exit() {
 		c.mu.Unlock()
 		c.port.Changed.Fire()
 	}()
-	r.source.rest()
+	r.source.report()
 	if r.holding || !r.feed.HasControlEvent() {
 		return
 	}
@@ -182,7 +182,7 @@ func (r *reader) stopAtEnd() bool {
 
 // sleep waits for the feed, the context, or one of two more channels.
 func (r *reader) sleep(timer <-chan time.Time, signal <-chan struct{}) {
-	r.source.rest()
+	r.source.report()
 	select {
 	case <-r.feed.Wake():
 	case <-r.done:

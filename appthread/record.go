@@ -1,8 +1,15 @@
 package appthread
 
 import (
+	"unsafe"
+
 	"github.com/kloop/kloop/internal/batch"
 	"github.com/kloop/kloop/internal/lease"
+)
+
+const (
+	recordSize = int(unsafe.Sizeof(Record{}))
+	headerSize = int(unsafe.Sizeof(batch.Header{}))
 )
 
 // Record has the layout of the root package's Record.
@@ -23,11 +30,11 @@ type Receipt struct {
 
 func (r *Record) end() int64 { return r.Offset + 1 }
 
-// size is what the record counts against the budget.
+// size is the memory that the record takes if it has bytes of its own.
 func (r *Record) size() int {
-	n := len(r.Key) + len(r.Value)
+	n := recordSize + len(r.Key) + len(r.Value)
 	for i := range r.Headers {
-		n += len(r.Headers[i].Key) + len(r.Headers[i].Value)
+		n += headerSize + len(r.Headers[i].Key) + len(r.Headers[i].Value)
 	}
 	return n
 }

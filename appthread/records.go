@@ -26,7 +26,7 @@ func (s *Subscription) Records(ctx context.Context, yield func(Record, error) bo
 			return
 		}
 		// next would try the open chunk too, but this saves a call for each record.
-		if (src.chunk == nil || !src.take(src.lease, &rec)) && !src.next(&rec) {
+		if (src.chunk == nil || !src.take(src.turn.lease, &rec)) && !src.next(&rec) {
 			r.idle()
 			continue
 		}

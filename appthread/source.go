@@ -12,9 +12,6 @@ import (
 	"github.com/kloop/kloop/internal/lease"
 )
 
-// maxParked bounds the half-read chunks that keep their decompressed batch.
-const maxParked = 64
-
 // source turns a feed's chunks into records, on the reader's goroutine. A batch
 // is decompressed only when its first record is wanted.
 type source struct {
@@ -23,15 +20,14 @@ type source struct {
 	scratch batch.Scratch
 	budget  int
 
-	chunk  *feed.Chunk     // being read
-	lease  *lease.Progress // of chunk
-	parked []*feed.Chunk   // left in the middle of a decompressed batch
+	picker picker
+	turn   readTurn
+	chunk  *feed.Chunk // being read in this turn
+	parked parked
 	// redo holds the records that were put back, in order. They go first.
 	redo map[*lease.Progress][]Record
 	// err is a decoding error that the reader has yet to be given.
 	err error
-	// unheard is set when the loop has finished chunks to hear of.
-	unheard bool
 	// count and bytes are what has been taken from chunk since the last report.
 	count, bytes int
 
@@ -40,14 +36,14 @@ type source struct {
 
 func newSource(f *feed.Reader, port *events.Port, cfg Config, reuse bool) source {
 	return source{
-		feed: f, port: port, budget: cfg.Budget,
+		feed: f, port: port, budget: cfg.Budget, parked: parked{limit: cfg.Budget / 8},
 		scratch: batch.Scratch{MaxBatch: cfg.MaxBatch, ReadCommitted: cfg.ReadCommitted, Reuse: reuse},
 	}
 }
 
 // next takes a record from any lease.
 func (s *source) next(r *Record) bool {
-	if s.chunk != nil && s.take(s.lease, r) {
+	if s.chunk != nil && s.take(s.turn.lease, r) {
 		return true
 	}
 	for s.err == nil {
@@ -62,47 +58,14 @@ func (s *source) next(r *Record) bool {
 	return false
 }
 
-// pick returns the lease to take from, or nil if none is ready.
-func (s *source) pick() *lease.Progress {
-	if s.chunk != nil && s.lease.Ready() {
-		return s.lease
-	}
-	s.park()
-	for ls := range s.redo {
-		if ls.Gate()&lease.Ended != 0 {
-			delete(s.redo, ls)
-		} else if ls.Ready() {
-			return ls
-		}
-	}
-	for ls, c := s.feed.NextChunk(); c != nil; ls, c = s.feed.NextChunk() {
-		cursor := &ls.Cursor
-		if !cursor.Started {
-			cursor.Started, cursor.Next = true, c.From
-		}
-		switch {
-		case len(s.redo[ls]) > 0: // resumed since the look above
-		case c.From > cursor.Next:
-			// It follows a chunk that could not be read. The loop fetches both again.
-			s.release(c)
-			continue
-		default:
-			s.chunk, s.lease = c, ls
-			s.parked = slices.DeleteFunc(s.parked, func(p *feed.Chunk) bool { return p == c })
-		}
-		return ls
-	}
-	return nil
-}
-
 // take takes the next record of the lease that pick returned. It reports false
 // when pick is due again.
 func (s *source) take(ls *lease.Progress, r *Record) bool {
 	c := s.chunk
 	if c == nil {
-		return s.replay(ls, r)
+		return ls.Gate() == 0 && s.replayBefore(ls, math.MaxInt64, r)
 	}
-	for ls.Gate() == 0 {
+	for ls.Gate() == 0 && s.turn.left > 0 && !s.feed.HasArrivals() {
 		if !c.Decoder.Next(&s.scratch, &r.Record) {
 			if s.advance(c) {
 				continue
@@ -120,6 +83,7 @@ func (s *source) take(ls *lease.Progress, r *Record) bool {
 		r.Topic, r.Partition, r.Receipt = ls.Topic, ls.Partition, Receipt{lease: ls, from: cursor.LastEnd}
 		cursor.Next, cursor.LastEnd = end, end
 		ls.Take(end)
+		s.turn.left--
 		s.count++
 		s.bytes += len(r.Key) + len(r.Value)
 		return true
@@ -129,7 +93,7 @@ func (s *source) take(ls *lease.Progress, r *Record) bool {
 
 // advance opens the chunk's next batch, or finishes the chunk.
 func (s *source) advance(c *feed.Chunk) bool {
-	ls := s.lease
+	ls := s.turn.lease
 	more, err := c.Decoder.NextBatch(&s.scratch, ls.Cursor.Next)
 	switch {
 	case err != nil && c.Decoder.Passed() < c.End:
@@ -147,51 +111,21 @@ func (s *source) advance(c *feed.Chunk) bool {
 func (s *source) finish(c *feed.Chunk, end int64) {
 	s.report()
 	s.chunk = nil
-	cursor := &s.lease.Cursor
+	cursor := &s.turn.lease.Cursor
 	if end > cursor.Next {
 		cursor.Next = end
-		s.lease.Pass(cursor.LastEnd, end)
+		s.turn.lease.Pass(cursor.LastEnd, end)
 	}
 	s.release(c)
 }
 
-// release gives a chunk back. The loop is woken once for each reply at most.
+// release gives a chunk back to the loop, which may be waiting for its room.
 func (s *source) release(c *feed.Chunk) {
 	s.feed.Finish(c)
-	c.Decoder.Shed()
+	c.Decoder.ReleaseBatch()
 	c.Buf.Release()
 	s.port.Enqueue(events.ChunkRead{Chunk: c})
-	if s.unheard = true; c.Left.Add(-1) == 0 {
-		s.nudge()
-	}
-}
-
-func (s *source) nudge() {
-	if s.unheard {
-		s.unheard = false
-		s.port.WakeIfStarved()
-	}
-}
-
-// park leaves the current chunk for later. Chunks that are left keep their
-// decompressed batches within an eighth of the budget; the rest decompress again.
-func (s *source) park() {
-	s.report()
-	if c := s.chunk; c != nil && c.Decoder.Inflated() > 0 {
-		s.parked = append(s.parked, c)
-	}
-	s.chunk = nil
-	room, kept := s.budget/8, 0
-	for i, c := range slices.Backward(s.parked) {
-		// The latest is kept whatever its size, or a large batch would be
-		// decompressed once for each of Run's windows.
-		if room -= c.Decoder.Inflated(); c.Dropped() || kept == maxParked || room < 0 && kept > 0 {
-			c.Decoder.Shed()
-			s.parked = slices.Delete(s.parked, i, i+1)
-		} else {
-			kept++
-		}
-	}
+	s.port.WakeIfStarved()
 }
 
 // report passes the counts to the hooks.
@@ -200,12 +134,6 @@ func (s *source) report() {
 		s.port.Notifier.Records(s.chunk.Lease.TopicPartition, s.count, s.bytes)
 		s.count, s.bytes = 0, 0
 	}
-}
-
-// rest is called before the reader sleeps or leaves.
-func (s *source) rest() {
-	s.report()
-	s.nudge()
 }
 
 // clear lets go of all memory, once nothing more will be delivered.
@@ -231,42 +159,41 @@ func (s *source) backing() *buffer.Buf {
 }
 
 // unread puts records back, so that they are delivered before any others of
-// their partitions.
+// their partitions. They may wait for long, so they get bytes of their own.
 func (s *source) unread(recs ...Record) {
-	touched := map[*lease.Progress]bool{}
+	var touched []*lease.Progress
+	seen := map[*lease.Progress]bool{}
 	for _, r := range recs {
 		if r.lease.Gate()&lease.Ended != 0 {
 			continue
 		}
-		r.ackOnly = false
-		if s.scratch.Reuse {
-			r = r.Clone()
-		}
 		if s.redo == nil {
 			s.redo = map[*lease.Progress][]Record{}
 		}
-		s.redo[r.lease] = append(s.redo[r.lease], r)
-		touched[r.lease] = true
+		if !seen[r.lease] {
+			seen[r.lease], touched = true, append(touched, r.lease)
+		}
+		r.ackOnly = false
+		s.redo[r.lease] = append(s.redo[r.lease], r.Clone())
 		r.lease.Unread(r.from, r.end())
 	}
-	for ls := range touched {
+	if len(touched) == 0 {
+		return
+	}
+	s.endTurn()
+	for _, ls := range touched {
 		slices.SortFunc(s.redo[ls], func(a, b Record) int { return cmp.Compare(a.Offset, b.Offset) })
-	}
-	if len(touched) > 0 {
-		s.park()
+		s.enqueue(ls, false)
 	}
 }
 
-// replay takes the oldest record that was put back and has not been marked since.
-func (s *source) replay(ls *lease.Progress, r *Record) bool {
-	return ls.Gate() == 0 && s.replayBefore(ls, math.MaxInt64, r)
-}
-
-// replayBefore is replay for the records before an offset, whatever the gate.
+// replayBefore takes the oldest record that was put back and has not been marked
+// since, if it lies before offset. It ignores the gate.
 func (s *source) replayBefore(ls *lease.Progress, offset int64, r *Record) bool {
 	for queue := s.redo[ls]; len(queue) > 0 && queue[0].Offset < offset; {
 		*r, queue[0] = queue[0], Record{}
-		if queue = queue[1:]; len(queue) == 0 {
+		queue = queue[1:]
+		if len(queue) == 0 {
 			delete(s.redo, ls)
 		} else {
 			s.redo[ls] = queue

@@ -231,7 +231,7 @@ func decode(s *Scratch, data []byte, from int64, aborted ...Aborted) (recs []Rec
 	defer buf.Release()
 	var d Decoder
 	d.Init(buf.B, buf, aborted)
-	defer d.Shed()
+	defer d.ReleaseBatch()
 	for {
 		var r Record
 		for d.Next(s, &r) {

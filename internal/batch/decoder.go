@@ -44,7 +44,7 @@ type Decoder struct {
 // Init starts on a partition's Data, which buf backs. The caller keeps its
 // reference to buf for as long as it uses the Decoder.
 func (d *Decoder) Init(data []byte, buf *buffer.Buf, aborted []Aborted) {
-	d.Shed()
+	d.ReleaseBatch()
 	*d = Decoder{data: data, buf: buf}
 	if len(aborted) > 0 {
 		d.txns = newTransactions(aborted)
@@ -56,17 +56,13 @@ func (d *Decoder) Init(data []byte, buf *buffer.Buf, aborted []Aborted) {
 // batch on the way, skipped ones too. It returns false at the end of the data.
 // An error matches fault.ErrCorrupt or fault.ErrBatchTooLarge.
 func (d *Decoder) NextBatch(s *Scratch, from int64) (bool, error) {
-	if d.records != nil {
-		d.finish()
-		d.Shed()
-		d.advance()
-	}
+	d.CloseBatch()
 	for d.err == nil && d.at < len(d.data) {
 		var opened bool
 		if opened, d.err = d.enter(s, from); opened {
 			return true, nil
 		}
-		d.Shed()
+		d.ReleaseBatch()
 		if d.err == nil {
 			d.passed = d.end
 			d.advance()
@@ -76,12 +72,25 @@ func (d *Decoder) NextBatch(s *Scratch, from int64) (bool, error) {
 	return false, d.err
 }
 
+// CloseBatch moves past the open batch, if there is one, and releases its
+// decompressed bytes.
+func (d *Decoder) CloseBatch() {
+	if d.records != nil {
+		d.finish()
+		d.ReleaseBatch()
+		d.advance()
+	}
+}
+
+// Remaining returns how many records of the open batch have not been read.
+func (d *Decoder) Remaining() int { return int(d.left) }
+
 // Passed returns the offset after the last batch that was skipped, or read
 // until Next returned false with nothing amiss; 0 if there is none.
 func (d *Decoder) Passed() int64 { return d.passed }
 
 // Backing returns the buffer that the open batch's keys and values point into.
-// Under Reuse, retain it to keep records past NextBatch or Shed. Without Reuse
+// Under Reuse, retain it to keep records past NextBatch or ReleaseBatch. Without Reuse
 // it is nil for a compressed batch, whose memory belongs to the collector.
 func (d *Decoder) Backing() *buffer.Buf {
 	if d.compressed {
@@ -98,9 +107,9 @@ func (d *Decoder) Inflated() int {
 	return 0
 }
 
-// Shed releases the decompressed bytes. The next NextBatch opens the same
+// ReleaseBatch releases the decompressed bytes. The next NextBatch opens the same
 // batch again. It is also the way to finish with a Decoder.
-func (d *Decoder) Shed() {
+func (d *Decoder) ReleaseBatch() {
 	if d.inflated != nil {
 		d.inflated.Release()
 		d.inflated = nil

@@ -160,7 +160,7 @@ func TestReadCommittedDeliversOnlyCommittedData(t *testing.T) {
 	require.Equal(t, sample(0, 1, 3, 4, 6), got, "read uncommitted")
 }
 
-func TestShedResumesInTheSameBatchWithTransactionsIntact(t *testing.T) {
+func TestReleaseBatchResumesInTheSameBatchWithTransactionsIntact(t *testing.T) {
 	eachMode(t, packers, func(t *testing.T, p packer, s *Scratch) {
 		s.ReadCommitted = true
 		data := slices.Concat(v2(p, sample(0), inTransaction(1)), v2(p, sample(1, 2, 3), inTransaction(2)),
@@ -176,7 +176,7 @@ func TestShedResumesInTheSameBatchWithTransactionsIntact(t *testing.T) {
 			require.Equal(t, p.codec != codecNone, d.Inflated() > 0)
 			require.True(t, d.Next(s, &r))
 			got, from = append(got, clone(r)), r.Offset+1
-			d.Shed()
+			d.ReleaseBatch()
 			require.Zero(t, d.Inflated())
 			require.False(t, d.Next(s, &r))
 		}
@@ -320,7 +320,7 @@ func TestAnErrorIsFinal(t *testing.T) {
 	for range 3 {
 		_, err := d.NextBatch(&s, 0)
 		require.ErrorIs(t, err, fault.ErrCorrupt)
-		d.Shed()
+		d.ReleaseBatch()
 	}
 	require.Zero(t, d.Passed())
 }

@@ -93,6 +93,9 @@ func (b *Buf) Release() {
 	}
 }
 
+// Shared reports whether anyone but the caller holds a reference.
+func (b *Buf) Shared() bool { return b != nil && b.refs.Load() > 1 }
+
 // Escape records that the bytes were handed to the application for good: they
 // are never pooled or overwritten. The caller must hold a reference.
 func (b *Buf) Escape() {

@@ -36,7 +36,8 @@ func (c *Chunk) Dropped() bool { return c.dropped.Load() }
 type queue struct {
 	progress *lease.Progress
 	chunks   []*Chunk
-	inRing   bool
+	fed      bool // it has had a chunk
+	arrived  bool // it is in Feed.arrivals
 }
 
 func (q *queue) drop() {
@@ -62,31 +63,50 @@ func (w *Writer) NewLease(assignment context.Context, tp kafka.TopicPartition, m
 func (w *Writer) Push(c *Chunk) {
 	w.withQueue(c.Lease, func(q *queue) {
 		q.chunks = append(q.chunks, c)
-		w.schedule(q)
+		q.fed = true
+		if len(q.chunks) == 1 {
+			w.arrive(q)
+		}
 	})
 }
 
 // DropChunks empties a lease's queue.
-func (w *Writer) DropChunks(l *lease.Control) { w.withQueue(l.Lease, (*queue).drop) }
+func (w *Writer) DropChunks(l *lease.Control) {
+	w.withQueue(l.Lease, func(q *queue) {
+		q.drop()
+		w.arrive(q)
+	})
+}
 
-// NextChunk returns the ready lease whose turn it is and its oldest chunk, or nil
-// for both. The chunk stays in its queue until Finish.
-func (r *Reader) NextChunk() (*lease.Progress, *Chunk) {
+// HasArrivals reports whether NextArrival has a lease to return. It is one atomic
+// load, made for each record.
+func (r *Reader) HasArrivals() bool { return r.hasArrivals.Load() }
+
+// NextArrival returns a lease that the reader should look at again, or nil. Its
+// queue has stopped being empty or has been dropped, or its gate has changed.
+func (r *Reader) NextArrival() *lease.Progress {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for r.turn < len(r.ring) {
-		q := r.ring[r.turn]
-		r.ring[r.turn], q.inRing = nil, false
-		r.turn++
-		if r.turn*2 >= len(r.ring) {
-			r.ring, r.turn = slices.Delete(r.ring, 0, r.turn), 0
-		}
-		if len(q.chunks) > 0 && q.progress.Ready() {
-			r.schedule(q)
-			return q.progress, q.chunks[0]
-		}
+	if r.nextArrival == len(r.arrivals) {
+		clear(r.arrivals)
+		r.arrivals, r.nextArrival = r.arrivals[:0], 0
+		r.hasArrivals.Store(false)
+		return nil
 	}
-	return nil, nil
+	q := r.arrivals[r.nextArrival]
+	r.nextArrival++
+	q.arrived = false
+	return q.progress
+}
+
+// Head returns the oldest chunk of a lease, or nil. It stays there until Finish.
+func (r *Reader) Head(p *lease.Progress) (c *Chunk) {
+	r.withQueue(&p.Lease, func(q *queue) {
+		if len(q.chunks) > 0 {
+			c = q.chunks[0]
+		}
+	})
+	return c
 }
 
 // Finish takes a chunk that has been read out of its queue.
@@ -105,7 +125,7 @@ func (f *Feed) gateChanged(l *lease.Lease) {
 			q.drop()
 			delete(f.queues, l)
 		}
-		f.schedule(q)
+		f.arrive(q)
 	})
 	f.WakeReader()
 }
@@ -119,9 +139,10 @@ func (f *Feed) withQueue(l *lease.Lease, use func(*queue)) {
 	}
 }
 
-func (f *Feed) schedule(q *queue) {
-	if !q.inRing && len(q.chunks) > 0 {
-		q.inRing = true
-		f.ring = append(f.ring, q)
+func (f *Feed) arrive(q *queue) {
+	if q.fed && !q.arrived {
+		q.arrived = true
+		f.arrivals = append(f.arrivals, q)
+		f.hasArrivals.Store(true)
 	}
 }

@@ -71,17 +71,18 @@ type Feed struct {
 
 	wake            chan struct{}
 	hasControlEvent atomic.Bool
+	hasArrivals     atomic.Bool
 	exhausted       atomic.Bool
 	hasReader       atomic.Bool
 	pollOutstanding atomic.Bool
 
-	mu        sync.Mutex
-	state     State
-	callbacks []*Callback
-	failures  []Failure
-	queues    map[*lease.Lease]*queue // of the live leases
-	ring      []*queue                // from turn on, those that may have chunks
-	turn      int
+	mu          sync.Mutex
+	state       State
+	callbacks   []*Callback
+	failures    []Failure
+	queues      map[*lease.Lease]*queue // of the live leases
+	arrivals    []*queue                // the reader has yet to see those from nextArrival on
+	nextArrival int
 }
 
 // New returns the two handles of an empty feed. The writer fires changed when a

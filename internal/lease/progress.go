@@ -17,6 +17,8 @@ type Cursor struct {
 	Started bool
 	Next    int64 // everything before it has been taken or passed
 	LastEnd int64 // the end of the last record taken; 0 before the first
+	Served  int64 // the records counted against its share of the reader
+	InLine  bool  // it waits for a turn
 }
 
 // Take says that the reader has taken the record that ends at end.

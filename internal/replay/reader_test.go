@@ -2,6 +2,7 @@ package replay
 
 import (
 	"errors"
+	"slices"
 
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/feed"
@@ -14,6 +15,7 @@ type reader struct {
 	writer    *feed.Writer
 	feed      *feed.Reader
 	leases    map[*lease.Progress]int64
+	line      []*lease.Progress // those that may have chunks, in turn
 	announced [partitions]bool
 
 	holding *history.Event
@@ -50,8 +52,26 @@ func (r *run) read() bool {
 	return true
 }
 
+// nextChunk returns a chunk of the next ready lease in turn.
+func (r *reader) nextChunk() (*lease.Progress, *feed.Chunk) {
+	for l := r.feed.NextArrival(); l != nil; l = r.feed.NextArrival() {
+		if !slices.Contains(r.line, l) {
+			r.line = append(r.line, l)
+		}
+	}
+	for len(r.line) > 0 {
+		l := r.line[0]
+		r.line = r.line[1:]
+		if c := r.feed.Head(l); c != nil && l.Ready() {
+			r.line = append(r.line, l)
+			return l, c
+		}
+	}
+	return nil, nil
+}
+
 func (r *run) take() bool {
-	lease, c := r.feed.NextChunk()
+	lease, c := r.nextChunk()
 	if c == nil {
 		return false
 	}
