@@ -179,11 +179,13 @@ func (c *claim) add(recs []kloop.Record) {
 	if !c.state.reading || len(recs) == 0 {
 		return
 	}
-	c.backlog.batches = append(c.backlog.batches, toMessages(recs))
-	c.backlog.count += len(recs)
+	msgs := make([]sarama.ConsumerMessage, len(recs))
 	for i := range recs {
+		setMessage(&msgs[i], &recs[i])
 		c.backlog.bytes += len(recs[i].Key) + len(recs[i].Value)
 	}
+	c.backlog.batches = append(c.backlog.batches, msgs)
+	c.backlog.count += len(msgs)
 	c.state.hasRecords = true
 	c.endStale.Store(true)
 	c.updateFetching()
@@ -207,8 +209,10 @@ func (c *claim) sendBacklog() {
 			return
 		}
 		for _, msgs := range c.takeBacklog() {
-			if !sendMessages(c.ctx, c.messages, msgs, c.session.cfg.Consumer.Interceptors) {
-				return
+			for i := range msgs {
+				if !sendMessage(c.ctx, c.messages, &msgs[i], c.session.cfg.Consumer.Interceptors) {
+					return
+				}
 			}
 		}
 	}

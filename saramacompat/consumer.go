@@ -110,7 +110,7 @@ func (c *consumer) ConsumePartition(topic string, partition int32, offset int64)
 	}
 
 	p := newPartitionConsumer(c, kloop.TopicPartition{Topic: topic, Partition: partition})
-	p.raiseEnd(newest)
+	p.end.update(newest)
 	if err := c.add(p); err != nil {
 		return nil, err
 	}
@@ -173,7 +173,7 @@ func (c *consumer) HighWaterMarks() map[string]map[int32]int64 {
 		if marks[p.tp.Topic] == nil {
 			marks[p.tp.Topic] = map[int32]int64{}
 		}
-		marks[p.tp.Topic][p.tp.Partition] = p.end.Load()
+		marks[p.tp.Topic][p.tp.Partition] = p.end.get()
 	}
 	return marks
 }
@@ -185,16 +185,13 @@ func (c *consumer) updateEnds() {
 	if c.shared == nil {
 		return
 	}
-	for _, p := range c.partitions {
-		p.endStale.Store(false)
-	}
 	status, err := c.shared.Status(context.Background())
 	if err != nil {
 		return
 	}
 	for _, partition := range status.Partitions {
 		if p := c.partitions[partition.TopicPartition]; p != nil {
-			p.raiseEnd(partition.End)
+			p.end.update(partition.End)
 		}
 	}
 }

@@ -8,54 +8,47 @@ import (
 	"github.com/kloop/kloop"
 )
 
-// toMessages converts records. The messages share one allocation, and so do their headers.
-func toMessages(recs []kloop.Record) []sarama.ConsumerMessage {
-	headerCount := 0
-	for i := range recs {
-		headerCount += len(recs[i].Headers)
+// setMessage fills in a new message from a record.
+func setMessage(msg *sarama.ConsumerMessage, rec *kloop.Record) {
+	msg.Topic, msg.Partition, msg.Offset = rec.Topic, rec.Partition, rec.Offset
+	msg.Key, msg.Value, msg.Timestamp = rec.Key, rec.Value, rec.Timestamp
+	msg.Headers = make([]*sarama.RecordHeader, len(rec.Headers))
+	if len(rec.Headers) == 0 {
+		return
 	}
-	msgs := make([]sarama.ConsumerMessage, len(recs))
-	headers := make([]sarama.RecordHeader, headerCount)
-	pointers := make([]*sarama.RecordHeader, headerCount)
-	for i := range recs {
-		rec, msg := &recs[i], &msgs[i]
-		msg.Topic, msg.Partition, msg.Offset = rec.Topic, rec.Partition, rec.Offset
-		msg.Key, msg.Value, msg.Timestamp = rec.Key, rec.Value, rec.Timestamp
-
-		n := len(rec.Headers)
-		for j, h := range rec.Headers {
-			headers[j] = sarama.RecordHeader{Key: []byte(h.Key), Value: h.Value}
-			pointers[j] = &headers[j]
-		}
-		msg.Headers = pointers[:n:n] // the capacity keeps an append from reaching the next message's
-		headers, pointers = headers[n:], pointers[n:]
+	// All headers share one allocation, and all their keys another.
+	keyBytes := 0
+	for _, h := range rec.Headers {
+		keyBytes += len(h.Key)
 	}
-	return msgs
+	headers, keys := make([]sarama.RecordHeader, len(rec.Headers)), make([]byte, keyBytes)
+	for i, h := range rec.Headers {
+		n := copy(keys, h.Key)
+		headers[i] = sarama.RecordHeader{Key: keys[:n:n], Value: h.Value}
+		msg.Headers[i], keys = &headers[i], keys[n:]
+	}
 }
 
-// sendMessages passes each message through the interceptors and sends it to out. It
-// returns false if ctx ends first.
-func sendMessages(ctx context.Context, out chan<- *sarama.ConsumerMessage, msgs []sarama.ConsumerMessage, interceptors []sarama.ConsumerInterceptor) bool {
-	for i := range msgs {
-		if ctx.Err() != nil {
-			return false
-		}
-		msg := &msgs[i]
-		for _, interceptor := range interceptors {
-			intercept(interceptor, msg)
-		}
-		select {
-		case out <- msg: // far cheaper than the select with two cases below
-			continue
-		default:
-		}
-		select {
-		case out <- msg:
-		case <-ctx.Done():
-			return false
-		}
+// sendMessage passes a message through the interceptors and sends it to out. It returns
+// false if ctx ends first.
+func sendMessage(ctx context.Context, out chan<- *sarama.ConsumerMessage, msg *sarama.ConsumerMessage, interceptors []sarama.ConsumerInterceptor) bool {
+	if ctx.Err() != nil {
+		return false
 	}
-	return true
+	for _, interceptor := range interceptors {
+		intercept(interceptor, msg)
+	}
+	select {
+	case out <- msg: // far cheaper than the select with two cases below
+		return true
+	default:
+	}
+	select {
+	case out <- msg:
+		return true
+	case <-ctx.Done():
+		return false
+	}
 }
 
 func intercept(interceptor sarama.ConsumerInterceptor, msg *sarama.ConsumerMessage) {

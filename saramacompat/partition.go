@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"sync"
-	"sync/atomic"
 
 	"github.com/IBM/sarama"
 
@@ -24,9 +23,7 @@ type partitionConsumer struct {
 	cancel context.CancelFunc
 	done   chan struct{} // closed after both channels
 
-	end atomic.Int64
-	// endStale is set when records have arrived since end was last updated.
-	endStale atomic.Bool
+	end highWatermark
 
 	mu     sync.Mutex
 	paused bool
@@ -81,22 +78,26 @@ func (p *partitionConsumer) finish() {
 // out of range, and goes on after any other error.
 func (p *partitionConsumer) deliver(sub *kloop.Subscription) {
 	cfg := p.consumer.cfg
-	for {
-		recs, err := sub.Poll(p.ctx)
-		switch {
-		case p.ctx.Err() != nil:
-			return
-		case isOutOfRange(err):
-			p.report(sarama.ErrOffsetOutOfRange)
-			return
-		case err != nil:
-			p.report(err)
-			_ = sleep(p.ctx, max(cfg.Consumer.Retry.Backoff, statusInterval)) // the next turn sees the end of ctx
-		default:
-			p.raiseEnd(recs[len(recs)-1].Offset + 1)
-			p.endStale.Store(true)
-			sendMessages(p.ctx, p.messages, toMessages(recs), cfg.Consumer.Interceptors)
+	for p.ctx.Err() == nil {
+		for rec, err := range sub.Records(p.ctx) {
+			switch {
+			case err == nil:
+				msg := new(sarama.ConsumerMessage)
+				setMessage(msg, &rec)
+				p.end.next.Store(rec.Offset + 1)
+				if !sendMessage(p.ctx, p.messages, msg, cfg.Consumer.Interceptors) {
+					return
+				}
+			case p.ctx.Err() != nil:
+				return
+			case isOutOfRange(err):
+				p.report(sarama.ErrOffsetOutOfRange)
+				return
+			default:
+				p.report(err)
+			}
 		}
+		_ = sleep(p.ctx, max(cfg.Consumer.Retry.Backoff, statusInterval)) // an error has ended the loop
 	}
 }
 
@@ -143,20 +144,12 @@ func (p *partitionConsumer) Close() error {
 	return unread
 }
 
-// HighWaterMarkOffset implements sarama.PartitionConsumer. Programs call it for each
-// message, so the kloop consumer is asked only when new records have arrived.
+// HighWaterMarkOffset implements sarama.PartitionConsumer.
 func (p *partitionConsumer) HighWaterMarkOffset() int64 {
-	if p.endStale.Load() {
+	if p.end.isStale() {
 		p.consumer.updateEnds()
 	}
-	return p.end.Load()
-}
-
-// raiseEnd sets the high watermark, unless a higher one is known.
-func (p *partitionConsumer) raiseEnd(end int64) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.end.Store(max(p.end.Load(), end))
+	return p.end.get()
 }
 
 // Pause implements sarama.PartitionConsumer.
