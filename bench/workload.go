@@ -50,8 +50,13 @@ var (
 	franz      = client{"franz", "franz", ""}
 	franzOwn   = client{"franz-own-wait", "franz", "own-wait"}
 
+	// The same code runs on sarama and on saramacompat: a group, or a consumer for each partition.
+	dropIn           = client{"drop-in", "sarama", "drop-in"}
+	dropInPartitions = client{"drop-in-partitions", "sarama", "drop-in-partitions"}
+	saramaPartitions = client{"sarama-partitions", "sarama", "partitions"}
+
 	peers = []client{
 		franzPools, franz, {"sarama", "sarama", ""}, {"kafka-go", "kafkago", ""}, {"confluent", "confluent", ""},
 	}
-	clients = append([]client{floor, kloopReuse, kloop, kloopRun}, peers...)
+	clients = append([]client{floor, kloopReuse, kloop, kloopRun, dropIn, dropInPartitions, saramaPartitions}, peers...)
 )
