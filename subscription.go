@@ -18,7 +18,8 @@ type Subscription struct {
 }
 
 // Records yields records, in order within each partition, until Stop,
-// Unsubscribe or Close, which end the loop without error.
+// Unsubscribe or Close, which end the loop without error. Partitions with a
+// backlog take turns, and a record of a quiet partition goes ahead of them.
 //
 // A record is done when the body finishes with it and goes on. After a break,
 // return or panic it is not, and the next reader gets it again unless it was
@@ -40,7 +41,7 @@ func (s *Subscription) Records(ctx context.Context) iter.Seq2[Record, error] {
 // Batches is Records for up to size records at a time, from any of the
 // subscription's partitions. A batch is yielded when it is full or when linger
 // has passed since its first record; sooner if a callback is waiting, the
-// stream is ending, or it holds half of [WithBufferBytes].
+// stream is ending, or it takes a quarter of [WithBufferBytes].
 func (s *Subscription) Batches(ctx context.Context, size int, linger time.Duration) iter.Seq2[[]Record, error] {
 	return func(yield func([]Record, error) bool) {
 		switch err := s.check(ctx); {
@@ -59,8 +60,9 @@ func (s *Subscription) Batches(ctx context.Context, size int, linger time.Durati
 }
 
 // Poll waits for records and returns up to [WithMaxPollRecords] of them, or an
-// error, never both. Calling it again makes the last batch done. It returns
-// [ErrStopped] after Stop or Unsubscribe, and [ErrClosed] after Close.
+// error, never both. It returns fewer if they take a quarter of [WithBufferBytes].
+// Calling it again makes the last batch done. It returns [ErrStopped] after Stop
+// or Unsubscribe, and [ErrClosed] after Close.
 func (s *Subscription) Poll(ctx context.Context) ([]Record, error) {
 	if err := s.check(ctx); err != nil {
 		return nil, err
