@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"regexp"
 	"slices"
 
@@ -17,6 +18,8 @@ import (
 // choosing. Its methods are safe from any goroutine. It must be closed.
 type Consumer struct {
 	client *appthread.Client
+	group  string
+	logger *slog.Logger
 }
 
 // NewConsumer checks the options and returns a consumer. It does no I/O.
@@ -28,7 +31,23 @@ func NewConsumer(brokers []string, opts ...Option) (*Consumer, error) {
 	if err != nil {
 		return nil, fmt.Errorf("kloop: %w", err)
 	}
-	return &Consumer{client: appthread.NewClient(background.Start(loop), caller)}, nil
+	return &Consumer{client: appthread.NewClient(background.Start(loop), caller), group: loop.Member.Group, logger: loop.Logger}, nil
+}
+
+// Group returns the name that [WithGroup] set, or "".
+func (c *Consumer) Group() string {
+	if !c.made() {
+		return ""
+	}
+	return c.group
+}
+
+// Logger returns the consumer's logger, for code that is built on the consumer.
+func (c *Consumer) Logger() *slog.Logger {
+	if !c.made() {
+		return slog.Default()
+	}
+	return c.logger
 }
 
 // Subscribe joins the group for the given topics. It returns once a broker has
@@ -88,6 +107,17 @@ func (c *Consumer) Assign(ctx context.Context, from map[TopicPartition]Position,
 	}
 	slices.Sort(sel.Topics)
 	sel.Topics = slices.Compact(sel.Topics)
+	return c.subscribe(ctx, sel, opts)
+}
+
+// AssignTopic is Assign for every partition of a topic, each read from the given
+// position. A partition that is added later is read from its start, and so is a
+// topic that does not exist yet. Call it once for each topic.
+func (c *Consumer) AssignTopic(ctx context.Context, topic string, from Position, opts ...SubscribeOption) (*Subscription, error) {
+	if err := errors.Join(checkTopic(topic), from.check()); err != nil {
+		return nil, err
+	}
+	sel := events.Selection{Topics: []string{topic}, From: map[kafka.TopicPartition]kafka.Position{}, WholeTopic: &from.at}
 	return c.subscribe(ctx, sel, opts)
 }
 
@@ -217,3 +247,8 @@ func LeaveGroup() CloseOption { return CloseOption{kafka.LeaveAlways} }
 
 // RemainInGroup keeps the partitions reserved until the session times out.
 func RemainInGroup() CloseOption { return CloseOption{kafka.LeaveNever} }
+
+// Abort ends the consumer at once, as a crash would, even if an earlier Close is
+// under way. It waits for no reader, commits nothing and tells the group nothing.
+// The partitions are lost: OnLost runs, and OnRevoked does not.
+func Abort() CloseOption { return CloseOption{kafka.LeaveAbort} }

@@ -141,6 +141,15 @@ func WithHandlerTimeout(d time.Duration) RunOption {
 	}}
 }
 
+// WithoutSkip makes [Consumer.Skip] an error. It is for a handler that keeps its
+// offsets outside Kafka, where a skip would leave no trace.
+func WithoutSkip() RunOption {
+	return RunOption{"WithoutSkip", func(c *appthread.RunConfig) error {
+		c.RefuseSkip = errors.New("this reader keeps its offsets outside Kafka, so Skip does not apply; change the stored offset")
+		return nil
+	}}
+}
+
 func configureRun(opts []RunOption) (appthread.RunConfig, error) {
 	cfg := appthread.RunConfig{Workers: 1, Retry: attempt.Policy{Attempts: 1}}
 	for _, opt := range opts {

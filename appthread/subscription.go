@@ -23,6 +23,8 @@ type Subscription struct {
 	client *Client
 	feed   *feed.Reader
 	cfg    SubscriptionConfig
+	// caughtUp is closed by the loop.
+	caughtUp chan struct{}
 
 	// pool is set while Run is the reader.
 	pool atomic.Pointer[pool]
@@ -44,7 +46,7 @@ type Subscription struct {
 // Subscribe starts a subscription, and waits for a broker to answer.
 func (c *Client) Subscribe(ctx context.Context, sel events.Selection, cfg SubscriptionConfig) (*Subscription, error) {
 	writer, reader := feed.New(lease.Owner{Consumer: c.id, Subscription: lastID.Add(1)}, &c.port.Changed)
-	s := &Subscription{client: c, feed: reader, cfg: cfg, announced: map[kafka.TopicPartition]bool{}}
+	s := &Subscription{client: c, feed: reader, cfg: cfg, caughtUp: make(chan struct{}), announced: map[kafka.TopicPartition]bool{}}
 	s.source = newSource(s.feed, c.port, c.cfg, cfg.Reuse)
 	c.mu.Lock()
 	c.releaseEnded() // an Unsubscribe may have stopped waiting before the end
@@ -53,7 +55,7 @@ func (c *Client) Subscribe(ctx context.Context, sel events.Selection, cfg Subscr
 
 	_, err := ask(ctx, c, func(r none) events.Event {
 		return events.Subscribe{
-			Reply: r, Selection: sel, Feed: writer, ManualMarks: cfg.ManualMarks, ToEnd: cfg.ToEnd,
+			Reply: r, Selection: sel, Feed: writer, CaughtUp: s.caughtUp, ManualMarks: cfg.ManualMarks, ToEnd: cfg.ToEnd,
 			HasRevoked: cfg.Listener.OnRevoked != nil, HasOnLost: cfg.Listener.OnLost != nil,
 		}
 	})

@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// Under the classic protocol only metadata shows new partitions and topics.
+	// Under the classic protocol and AssignTopic, only metadata shows new partitions and topics.
 	classicMetadataAge = 15 * time.Second
 	defaultMetadataAge = 5 * time.Minute
 )
@@ -78,7 +78,7 @@ func (*unchosen) accepts(events.Selection) bool         { return true }
 func (*unchosen) plan() plan                            { return plan{} }
 func (*unchosen) Identity() (membership.Identity, bool) { return membership.Identity{}, false }
 
-// manual gives each subscription the partitions that Assign named.
+// manual gives each subscription the partitions that Assign named, or all of AssignTopic's topic.
 type manual struct {
 	membership.None
 	state *state
@@ -90,7 +90,11 @@ func (m *manual) rules() rules {
 	if cfg.Classic {
 		session = cfg.Member.SessionTimeout
 	}
-	return rules{session: session, metadataAge: defaultMetadataAge, revokeWithin: revokeWithin(cfg)}
+	age := defaultMetadataAge
+	if m.state.subs.has(func(sub *subscription) bool { return sub.WholeTopic != nil }) {
+		age = classicMetadataAge
+	}
+	return rules{session: session, metadataAge: age, revokeWithin: revokeWithin(cfg)}
 }
 
 func revokeWithin(cfg *Config) time.Duration {
@@ -98,7 +102,7 @@ func revokeWithin(cfg *Config) time.Duration {
 }
 
 func (*manual) accepts(sel events.Selection) bool { return sel.From != nil }
-func (*manual) isComplete(sub *subscription) bool { return sub.owned == len(sub.From) }
+func (*manual) isComplete(sub *subscription) bool { return sub.owned > 0 && sub.owned == len(sub.From) }
 func (*manual) hold(*partition)                   {}
 
 // release remembers what was done. If a topic that seemed deleted is there after
@@ -109,8 +113,33 @@ func (*manual) release(p *partition) {
 	}
 }
 
+// followTopic makes an AssignTopic subscription name the partitions that its topic has
+// now. Those made since the call are read from their start.
+func (m *manual) followTopic(sub *subscription) {
+	name := sub.Topics[0]
+	t := m.state.cluster.Topic(name)
+	if !t.Exists() {
+		return
+	}
+	maps.DeleteFunc(sub.From, func(tp kafka.TopicPartition, _ kafka.Position) bool { return int(tp.Partition) >= len(t.Leaders) })
+	for i := range t.Leaders {
+		tp := kafka.TopicPartition{Topic: name, Partition: int32(i)}
+		_, named := sub.From[tp]
+		switch {
+		case named:
+		case i < sub.baseline[name].partitions:
+			sub.From[tp] = *sub.WholeTopic
+		default:
+			sub.From[tp] = kafka.At(kafka.Earliest)
+		}
+	}
+}
+
 func (m *manual) plan() (todo plan) {
 	for _, sub := range m.state.subs.list {
+		if sub.WholeTopic != nil {
+			m.followTopic(sub)
+		}
 		if !sub.wantsPartitions() || m.isComplete(sub) {
 			continue
 		}

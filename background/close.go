@@ -12,6 +12,8 @@ import (
 	"github.com/kloop/kloop/membership"
 )
 
+var errAborted = errors.New("the consumer was closed with Abort")
+
 // closeStage is how far Close has come.
 type closeStage uint8
 
@@ -46,6 +48,10 @@ func (l *Loop) onLeaveOnClose(e events.LeaveOnClose) time.Time {
 		c.deadlines = c.deadlines.capped(within(l.now, e.Deadline.Sub(l.now)))
 	}
 	l.lookups.failSubscribes(nil, fault.ErrClosed)
+	if e.Leave == kafka.LeaveAbort {
+		l.lifecycle.loseAll(errAborted)
+		c.stage = closeFinished
+	}
 	for _, sub := range l.subs.list {
 		l.subscriber.end(sub, timeout)
 	}

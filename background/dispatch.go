@@ -26,9 +26,14 @@ func (l *Loop) dispatch(e events.Event) {
 	case events.Stop:
 		l.subscriber.onStop(e)
 		e.Done(nil)
+	case events.WatchCatchUp:
+		l.catchUp.onWatch(e)
+		e.Done(nil)
 	case events.Unsubscribe:
+		l.catchUp.checkAll()
 		e.Send(l.subscriber.onUnsubscribe(e), nil)
 	case events.LeaveOnClose:
+		l.catchUp.checkAll()
 		e.Send(l.onLeaveOnClose(e), nil)
 	case events.Hurry:
 		l.onHurry()

@@ -70,6 +70,7 @@ type Loop struct {
 	fetching   *fetching
 	subscriber *subscriber
 	readers    *readerWatch
+	catchUp    catchUp
 	group      *groupDriver
 }
 
@@ -96,6 +97,7 @@ func NewLoop(cfg Config, port *events.Port, io IO) *Loop {
 		state: s, report: l.report, net: net, coord: coord, commits: l.commits, lifecycle: l.lifecycle, lookups: l.lookups, topics: l.topics,
 	}
 	l.readers = &readerWatch{state: s, report: l.report, lifecycle: l.lifecycle}
+	l.catchUp = catchUp{s}
 	return l
 }
 
@@ -143,6 +145,7 @@ func (l *Loop) pass() {
 		return
 	}
 	l.lookups.expire(l.group.coord.Err())
+	l.catchUp.tick()
 	l.fetching.tick()
 	l.readers.findEnds()
 	l.group.sendRequests()
@@ -159,6 +162,7 @@ func (l *Loop) wakeAt() time.Time {
 	l.fetching.wake(alarm)
 	l.subscriber.wake(alarm)
 	l.readers.wake(alarm)
+	l.catchUp.wake(alarm)
 	l.group.wake(alarm)
 	if l.closing.stage == closeLeaving {
 		alarm.Add(l.closeDeadline())

@@ -3,6 +3,7 @@ package background
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -63,7 +64,11 @@ func (s *subscriber) check(sel events.Selection) error {
 	case sel.From == nil && noGroup:
 		return fmt.Errorf("%w, or use Assign", fault.ErrNoGroup)
 	}
-	for _, pos := range sel.From {
+	positions := slices.Collect(maps.Values(sel.From))
+	if sel.WholeTopic != nil {
+		positions = append(positions, *sel.WholeTopic)
+	}
+	for _, pos := range positions {
 		if pos.Kind == kafka.AtCommitted && noGroup {
 			return fmt.Errorf("AtCommitted: %w", fault.ErrNoGroup)
 		}
@@ -79,7 +84,7 @@ func (s *subscriber) check(sel events.Selection) error {
 // overlap returns an error if sel asks for something that sub has. Two Assign calls
 // may share a topic, but not a partition.
 func overlap(sel events.Selection, sub *subscription) error {
-	if sel.From == nil {
+	if sel.From == nil || sel.WholeTopic != nil || sub.WholeTopic != nil {
 		if i := slices.IndexFunc(sel.Topics, sub.names); i >= 0 {
 			return &fault.Topic{Topic: sel.Topics[i], Err: errTaken}
 		}

@@ -25,6 +25,8 @@ type subscription struct {
 	reader   readerState
 	buffers  bufferState
 	ending   ending
+	// catchUpWatched is set once the application has called CaughtUp.
+	catchUpWatched bool
 }
 
 type topicShape struct {

@@ -71,6 +71,8 @@ type Selection struct {
 	Pattern string
 	Match   *regexp.Regexp // Pattern, anchored
 	From    map[kafka.TopicPartition]kafka.Position
+	// WholeTopic is AssignTopic's position. From then starts empty, and the loop fills it.
+	WholeTopic *kafka.Position
 }
 
 // Subscribe starts a subscription. It is answered once a broker has answered.
@@ -78,12 +80,19 @@ type Subscribe struct {
 	Reply[None]
 	Selection
 	Feed                  *feed.Writer
+	CaughtUp              chan struct{} // the loop closes it
 	ManualMarks, ToEnd    bool
 	HasRevoked, HasOnLost bool // whether the listener has these callbacks
 }
 
 // Stop ends a subscription's stream.
 type Stop struct {
+	Reply[None]
+	Feed *feed.Feed
+}
+
+// WatchCatchUp says that the application has taken a subscription's CaughtUp channel.
+type WatchCatchUp struct {
 	Reply[None]
 	Feed *feed.Feed
 }

@@ -113,6 +113,17 @@ func (c *Cluster) Evict(group string) {
 	}
 }
 
+// Crash ends a consumer as the death of its process would: with no OnRevoked, no
+// commit and no leave. Its reader gets OnLost and ends. The group keeps its partitions
+// for it until its session times out, 45 s by default. To skip that wait, call
+// [Cluster.Evict] before the next consumer subscribes.
+func (c *Cluster) Crash(consumer *kloop.Consumer) {
+	c.t.Helper()
+	ctx, cancel := c.context()
+	defer cancel()
+	c.must(consumer.CloseContext(ctx, kloop.Abort()), "crash a consumer")
+}
+
 // settled waits until no partition of a group is on the move and accept agrees.
 func (c *Cluster) settled(group, goal string, accept func(*kfake.GroupInfo) bool) (info *kfake.GroupInfo) {
 	c.t.Helper()

@@ -2,6 +2,8 @@ package klooptest
 
 import (
 	"bytes"
+	"cmp"
+	"slices"
 
 	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -52,6 +54,26 @@ func (c *Cluster) ProduceRecords(recs ...kloop.Record) {
 	ctx, cancel := c.context()
 	defer cancel()
 	c.must(c.client.ProduceSync(ctx, out...).FirstErr(), "produce")
+}
+
+// Records reads a topic back, ordered by partition and then by offset. It leaves
+// out aborted transactions, and stops at one that is open.
+func (c *Cluster) Records(topic string) []kloop.Record {
+	c.t.Helper()
+	c.partition(topic, 0)
+	ctx, cancel := c.context()
+	defer cancel()
+	consumer := c.Consumer(kloop.WithReadCommitted())
+	defer consumer.Close()
+	sub, err := consumer.AssignTopic(ctx, topic, kloop.AtStart(), kloop.WithReadToEnd())
+	c.must(err, "read topic "+topic)
+	var recs []kloop.Record
+	for rec, err := range sub.Records(ctx) {
+		c.must(err, "read topic "+topic)
+		recs = append(recs, rec)
+	}
+	slices.SortStableFunc(recs, func(a, b kloop.Record) int { return cmp.Compare(a.Partition, b.Partition) })
+	return recs
 }
 
 // Expire deletes a partition's records below an offset, as retention does. A

@@ -85,4 +85,5 @@ const (
 	LeaveDefault LeaveMode = iota // a dynamic member leaves, a static one keeps its place
 	LeaveAlways
 	LeaveNever
+	LeaveAbort // end at once, and tell the group nothing
 )

@@ -41,7 +41,8 @@ type Owner struct{ Consumer, Subscription uint64 }
 // Config is what is fixed for the life of a lease.
 type Config struct {
 	kafka.TopicPartition
-	Owner Owner
+	TopicID kafka.TopicID
+	Owner   Owner
 	// Manual is set if the application marks the records.
 	Manual bool
 	// NoCommitUntilMarked keeps Done at 0 until a record is done, as after a Seek.
