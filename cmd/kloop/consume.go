@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"slices"
-	"syscall"
 
 	"github.com/kloop/kloop"
 )
@@ -14,18 +12,16 @@ import (
 // batchSize is the most records that go into one write.
 const batchSize = 1000
 
-var errClosedPipe = errors.New("standard output is closed")
-
 // job is a checked "kloop consume".
 type job struct {
 	std        streams
-	brokers    []string
+	connection *connection
 	options    []kloop.Option
 	topics     []string
 	partitions []int32 // all, if empty
 	group      string
 	start      start
-	placing    placing
+	seeks      groupSeeks
 	count      int64 // no limit, if 0
 	toEnd      bool
 	quiet      bool
@@ -40,7 +36,7 @@ func (j *job) inform(format string, args ...any) {
 
 // run reads until the job is done or ctx ends, and closes the consumer.
 func (j *job) run(ctx context.Context) error {
-	consumer, err := kloop.NewConsumer(j.brokers, j.options...)
+	consumer, err := kloop.NewConsumer(j.connection.brokers, j.options...)
 	if err != nil {
 		return err
 	}
@@ -51,8 +47,8 @@ func (j *job) run(ctx context.Context) error {
 		}
 		return cmp.Or(err, consumer.Close())
 	}
-	// Close, not ctx, ends the reader, so that it finishes the write in hand. One
-	// that is stuck in a write is left behind at the close timeout.
+	// Close ends the reader, not ctx, so that it finishes its current write. A
+	// reader that is stuck in a write is abandoned at the close timeout.
 	ended := make(chan error, 1)
 	go func() { ended <- j.copy(context.WithoutCancel(ctx), consumer, sub) }()
 	select {
@@ -67,7 +63,7 @@ func (j *job) run(ctx context.Context) error {
 }
 
 func (j *job) subscribe(ctx context.Context, consumer *kloop.Consumer) (*kloop.Subscription, error) {
-	// Also for a group, which would wait for a mistyped topic to appear.
+	// Check the topics for a group too, or it would wait for a mistyped one to appear.
 	tps, err := j.choose(ctx, consumer)
 	if err != nil {
 		return nil, err
@@ -77,6 +73,7 @@ func (j *job) subscribe(ctx context.Context, consumer *kloop.Consumer) (*kloop.S
 		opts = append(opts, kloop.WithReadToEnd())
 	}
 	if j.group != "" && len(j.partitions) == 0 {
+		j.warnOfOtherMembers(ctx)
 		return consumer.Subscribe(ctx, j.topics, append(opts, kloop.WithListener(j.listener(consumer)))...)
 	}
 	from, err := j.start.positions(ctx, consumer, tps)
@@ -94,18 +91,30 @@ func (j *job) choose(ctx context.Context, consumer *kloop.Consumer) ([]kloop.Top
 		if err != nil {
 			return nil, err
 		}
-		if len(j.partitions) == 0 {
-			chosen = append(chosen, all...)
+		selected, err := selectPartitions(topic, all, j.partitions)
+		if err != nil {
+			return nil, err
 		}
-		for _, partition := range j.partitions {
-			tp := kloop.TopicPartition{Topic: topic, Partition: partition}
-			if !slices.Contains(all, tp) {
-				return nil, fmt.Errorf("topic %s has no partition %d; it has 0 to %d", topic, partition, len(all)-1)
-			}
-			chosen = append(chosen, tp)
-		}
+		chosen = append(chosen, selected...)
 	}
 	return chosen, nil
+}
+
+// warnOfOtherMembers says nothing if it cannot describe the group: joining it
+// will then fail with a better error, or work all the same.
+func (j *job) warnOfOtherMembers(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, retryTimeout)
+	defer cancel()
+	a, err := newAdmin(ctx, j.connection)
+	if err != nil {
+		return
+	}
+	defer a.client.Close()
+	g, err := a.describe(ctx, j.group)
+	if err == nil && len(g.members) > 0 {
+		j.std.note("warning: group %s has %s (%s); joining it will take and commit some of their records. "+
+			"To only look, leave out -G", j.group, count(len(g.members), "member"), nameMembers(g.members))
+	}
 }
 
 // listener reports rebalances, and applies -o.
@@ -119,18 +128,18 @@ func (j *job) listener(consumer *kloop.Consumer) kloop.Listener {
 	return kloop.Listener{
 		OnAssigned: func(ctx context.Context, tps []kloop.TopicPartition) error {
 			j.inform("assigned %v", tps)
-			if j.start.stored {
+			if j.start.kind == atStored {
 				return nil
 			}
-			return j.placing.apply(ctx, consumer, j.start, tps)
+			return j.seeks.apply(ctx, consumer, j.start, tps)
 		},
 		OnRevoked: report("revoked"),
 		OnLost:    report("lost"),
 	}
 }
 
-// copy writes records to standard output. A batch is done when the loop goes on;
-// of one that it leaves, only the records that were written whole are marked.
+// copy writes records to standard output. A batch counts as done when the loop
+// continues. When the loop stops early, it marks only the records that were written whole.
 func (j *job) copy(ctx context.Context, consumer *kloop.Consumer, sub *kloop.Subscription) error {
 	var (
 		text  []byte
@@ -149,22 +158,17 @@ func (j *job) copy(ctx context.Context, consumer *kloop.Consumer, sub *kloop.Sub
 			text = j.encode(text, &recs[i])
 			ends = append(ends, len(text))
 		}
-		j.placing.reached(recs)
+		j.seeks.forget(recs)
 		n, err := j.std.out.Write(text)
-		if total += int64(len(recs)); err == nil && total != j.count {
+		total += int64(len(recs))
+		if err == nil && total != j.count {
 			continue
 		}
 		whole, _ := slices.BinarySearch(ends, n+1)
 		if err := consumer.Mark(recs[:whole]...); err != nil {
 			j.inform("the last records will be read again: %v", err)
 		}
-		switch {
-		case errors.Is(err, syscall.EPIPE):
-			return errClosedPipe
-		case err != nil:
-			return fmt.Errorf("cannot write records: %w", err)
-		}
-		break
+		return writeError(err)
 	}
 	return nil
 }

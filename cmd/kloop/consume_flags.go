@@ -1,11 +1,8 @@
 package main
 
 import (
-	"fmt"
-	"io"
+	"cmp"
 	"log/slog"
-	"os"
-	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -18,7 +15,8 @@ error. The short flags are kcat's.
 
 Without -G, every partition is read from its beginning and nothing is committed.
 With -G, a record counts as done only once it has been written. The first Ctrl-C
-commits and leaves the group; the second quits at once.
+commits and leaves the group; the second quits at once. To move a whole group, use
+"kloop group reset": -o moves only the partitions of which a record is read.
 
 Offsets (-o), for each partition:
   beginning, end   the oldest record, or only new ones
@@ -50,15 +48,15 @@ const consumeExamples = `  # Print a topic and exit
 
 // consumeFlags is the command line as it was typed.
 type consumeFlags struct {
-	brokers, topics, settings []string
-	partitions                []int32
-	file, group, offset       string
-	format, delim, keyDelim   string
-	count                     int64
-	toEnd, json, nulls        bool
-	quiet, verbose            bool
-	given                     func(flag string) bool
+	connectionFlags
+	topics, partitions      []string
+	group, offset, count    string
+	format, delim, keyDelim string
+	toEnd, json, nulls      bool
+	quiet, verbose          bool
 }
+
+func (f *consumeFlags) given(flag string) bool { return f.cmd.Flags().Changed(flag) }
 
 func consumeCommand(std streams) *cobra.Command {
 	var f consumeFlags
@@ -68,7 +66,7 @@ func consumeCommand(std streams) *cobra.Command {
 		Long:    consumeHelp,
 		Example: consumeExamples,
 		RunE: func(cmd *cobra.Command, topics []string) error {
-			f.topics, f.given = append(f.topics, topics...), cmd.Flags().Changed
+			f.topics = append(f.topics, topics...)
 			j, err := f.job(std)
 			if err != nil {
 				return err
@@ -76,16 +74,13 @@ func consumeCommand(std streams) *cobra.Command {
 			return j.run(cmd.Context())
 		},
 	}
+	f.register(cmd)
 	flags := cmd.Flags()
-	flags.SortFlags = false
-	flags.StringSliceVarP(&f.brokers, "brokers", "b", nil, "broker `addresses`, separated by commas")
-	flags.StringVarP(&f.file, "properties", "F", "", "read settings from a client.properties `file`")
-	flags.StringArrayVarP(&f.settings, "property", "X", nil, "set one `key=value`, over the file's")
 	flags.StringSliceVarP(&f.topics, "topic", "t", nil, "`topics` to read; they may also follow the flags")
-	flags.Int32SliceVarP(&f.partitions, "partition", "p", nil, "read only these `partitions`, without joining a group")
+	flags.StringSliceVarP(&f.partitions, "partition", "p", nil, "read only these `partitions`, without joining a group")
 	flags.StringVarP(&f.group, "group", "G", "", "join this `group` and commit to it")
 	flags.StringVarP(&f.offset, "offset", "o", "", "`where` to start; see above")
-	flags.Int64VarP(&f.count, "count", "c", 0, "exit after `n` records")
+	flags.StringVarP(&f.count, "count", "c", "", "exit after `n` records")
 	flags.BoolVarP(&f.toEnd, "exit", "e", false, "exit at the end of every partition")
 	flags.StringVarP(&f.format, "format", "f", "", "write each record in this `format`; see above")
 	flags.BoolVarP(&f.json, "json", "J", false, "write JSON Lines")
@@ -94,41 +89,51 @@ func consumeCommand(std streams) *cobra.Command {
 	flags.BoolVarP(&f.nulls, "null", "Z", false, "write a null or empty key or value as NULL")
 	flags.BoolVarP(&f.quiet, "quiet", "q", false, "report only errors")
 	flags.BoolVarP(&f.verbose, "verbose", "v", false, "log what the consumer does")
-	flags.Lookup("partition").DefValue = ""
+	flags.BoolP("consumer", "C", false, "no effect; kcat needs it")
+	flags.BoolP("unbuffered", "u", false, "no effect; output is never held back")
 	return cmd
 }
 
 // job checks the flags, before anything connects.
 func (f *consumeFlags) job(std streams) (*job, error) {
-	j := &job{
-		std: std, quiet: f.quiet, group: f.group, count: f.count, toEnd: f.toEnd,
-		partitions: slices.Compact(slices.Sorted(slices.Values(f.partitions))),
-	}
-	for _, topic := range f.topics {
-		if topic = strings.TrimSpace(topic); !slices.Contains(j.topics, topic) {
-			j.topics = append(j.topics, topic)
-		}
-	}
+	j := &job{std: std, quiet: f.quiet, group: f.group, toEnd: f.toEnd, topics: distinctTopics(f.topics)}
 	switch {
 	case len(j.topics) == 0:
 		return nil, usagef("name a topic with -t")
-	case f.given("count") && f.count < 1:
-		return nil, usagef("-c is %d; pass at least 1", f.count)
 	case f.given("group") && strings.TrimSpace(f.group) == "":
 		return nil, usagef("-G is empty")
-	case len(j.partitions) > 0 && j.partitions[0] < 0:
-		return nil, usagef("-p is %d; leave it out to read every partition", j.partitions[0])
 	case f.quiet && f.verbose:
 		return nil, usagef("pass -q or -v, not both")
 	}
 	var err error
-	if j.start, err = parseStart(f.offset, f.group != ""); err != nil {
-		return nil, usageError{err}
+	if f.given("count") {
+		j.count, err = parseNumber(f.count, 64)
+		if err != nil || j.count < 1 {
+			return nil, usagef("-c is %s; pass a number that is at least 1", f.count)
+		}
+	}
+	if j.partitions, err = parsePartitions(f.partitions); err != nil {
+		return nil, err
+	}
+	if j.start, err = f.start(); err != nil {
+		return nil, err
 	}
 	if j.encode, err = f.encoder(std.terminal); err != nil {
 		return nil, usageError{err}
 	}
 	return j, f.configure(j)
+}
+
+func (f *consumeFlags) start() (start, error) {
+	usual := "beginning"
+	if f.group != "" {
+		usual = "stored"
+	}
+	s, err := parseStart("-o", cmp.Or(strings.TrimSpace(f.offset), usual))
+	if s.kind == atStored && f.group == "" {
+		return start{}, usagef("-o stored needs a group; pass -G")
+	}
+	return s, err
 }
 
 func (f *consumeFlags) encoder(terminal bool) (encoder, error) {
@@ -156,20 +161,15 @@ func (f *consumeFlags) encoder(terminal bool) (encoder, error) {
 	return style.formatEncoder(before + "%s" + literal.Replace(f.delim))
 }
 
-// configure sets the job's brokers and options. Flags win over -X, and -X over -F.
-func (f *consumeFlags) configure(j *job) error {
-	props, err := f.properties()
+// configure sets the job's connection and options.
+func (f *consumeFlags) configure(j *job) (err error) {
+	j.connection, err = f.load(f.group != "")
 	if err != nil {
 		return err
 	}
-	if j.brokers = f.brokers; len(j.brokers) == 0 {
-		j.brokers = props.Brokers
-	}
-	if len(j.brokers) == 0 {
-		return usagef("name a broker with -b, or with bootstrap.servers in the file of -F")
-	}
-	if len(props.Unused) > 0 {
-		j.inform("settings not used: %s", strings.Join(props.Unused, ", "))
+	settings := j.connection.settings
+	if len(settings.Unused) > 0 {
+		j.inform("settings not used: %s", strings.Join(settings.Unused, ", "))
 	}
 
 	level := slog.LevelWarn
@@ -180,32 +180,21 @@ func (f *consumeFlags) configure(j *job) error {
 		level = slog.LevelDebug
 	}
 	// kcat, too, leaves out aborted transactions unless isolation.level says otherwise.
-	j.options = append([]kloop.Option{kloop.WithReadCommitted(), j.std.logger(level)}, props.Options...)
-	if j.start.absolute {
+	j.options = append([]kloop.Option{kloop.WithReadCommitted(), j.std.logger(level)}, j.connection.options...)
+	if j.start.kind == atOffset {
 		// An offset past the end must not turn into the whole log.
 		j.options = append(j.options, kloop.WithOffsetReset(kloop.ResetLatest))
 	}
-	if f.group != "" {
+	switch {
+	case f.group != "":
 		j.options = append(j.options, kloop.WithGroup(f.group))
-		return nil
-	}
-	// A look at a topic with a service's own file must not move its offsets.
-	j.options = append(j.options, kloop.WithAutoCommit(0))
-	if props.Group != "" {
-		j.inform("group.id is not used; pass -G %s to join that group and commit to it", props.Group)
+		if settings.AutoCommit != nil && *settings.AutoCommit == 0 {
+			j.std.note("enable.auto.commit is false, so nothing will be committed; to commit, pass -X enable.auto.commit=true")
+		}
+	case settings.Group != "":
+		j.inform("group.id is not used; pass -G %s to join that group and commit to it", settings.Group)
+	case settings.InstanceID != "":
+		j.inform("group.instance.id is not used without -G")
 	}
 	return nil
-}
-
-func (f *consumeFlags) properties() (kloop.Properties, error) {
-	var from io.Reader = strings.NewReader("")
-	if f.given("properties") {
-		file, err := os.Open(f.file)
-		if err != nil {
-			return kloop.Properties{}, fmt.Errorf("-F: %w", err)
-		}
-		defer file.Close()
-		from = file
-	}
-	return kloop.ReadProperties(from, f.settings...)
 }

@@ -17,8 +17,8 @@ import (
 
 const (
 	demoPartitions = 6
-	// stretch is how many records are read between two steps of the demo.
-	stretch = 1500
+	// recordsPerStep is how many records are read between two steps of the demo.
+	recordsPerStep = 1500
 	// stepTimeout covers a few heartbeats at a broker's default of 5 s.
 	stepTimeout = time.Minute
 )
@@ -50,7 +50,7 @@ and deletes both afterwards. It connects without TLS or SASL.`,
 
 type demo struct {
 	std     streams
-	stage   *stage
+	cluster *demoCluster
 	ledger  *ledger
 	started time.Time
 
@@ -61,15 +61,15 @@ type demo struct {
 func runDemo(ctx context.Context, brokers []string, std streams) error {
 	d := &demo{std: std, ledger: newLedger(), started: time.Now(), owners: map[int32]string{}}
 	var err error
-	if d.stage, err = openStage(ctx, brokers); err != nil {
+	if d.cluster, err = openDemoCluster(ctx, brokers); err != nil {
 		return err
 	}
 	defer func() {
-		if err := d.stage.close(); err != nil {
+		if err := d.cluster.close(); err != nil {
 			std.note("%v", err)
 		}
 	}()
-	d.say("created topic %s with %d partitions on %s", d.stage.name, demoPartitions, d.stage.place)
+	d.say("created topic %s with %d partitions on %s", d.cluster.name, demoPartitions, d.cluster.place)
 
 	tasks, tasksCtx := errgroup.WithContext(ctx)
 	tasks.Go(func() error { return d.play(tasksCtx, tasks) })
@@ -87,7 +87,7 @@ func runDemo(ctx context.Context, brokers []string, std streams) error {
 
 // play is the demo's script. The producer and the readers run as tasks.
 func (d *demo) play(ctx context.Context, tasks *errgroup.Group) error {
-	if err := d.stage.produce(ctx, d.ledger); err != nil {
+	if err := d.cluster.produce(ctx, d.ledger); err != nil {
 		return err
 	}
 	flowing, stopFlow := context.WithCancel(ctx)
@@ -96,7 +96,7 @@ func (d *demo) play(ctx context.Context, tasks *errgroup.Group) error {
 	tasks.Go(func() error {
 		defer close(flowEnded)
 		for tick := time.Tick(10 * time.Millisecond); flowing.Err() == nil; <-tick {
-			if err := d.stage.produce(ctx, d.ledger); err != nil {
+			if err := d.cluster.produce(ctx, d.ledger); err != nil {
 				return err
 			}
 		}
@@ -108,7 +108,7 @@ func (d *demo) play(ctx context.Context, tasks *errgroup.Group) error {
 		return err
 	}
 	defer a.Close()
-	if err := d.awaitStretch(ctx, "A"); err != nil {
+	if err := d.awaitRecords(ctx, "A"); err != nil {
 		return err
 	}
 	if status, err := a.Status(ctx); err == nil {
@@ -120,7 +120,7 @@ func (d *demo) play(ctx context.Context, tasks *errgroup.Group) error {
 		return err
 	}
 	defer b.Close()
-	if err := d.awaitStretch(ctx, "B"); err != nil {
+	if err := d.awaitRecords(ctx, "B"); err != nil {
 		return err
 	}
 	d.say("B closes while it is reading")
@@ -130,7 +130,7 @@ func (d *demo) play(ctx context.Context, tasks *errgroup.Group) error {
 	if err := d.await(ctx, "A to read every partition again", func() bool { return d.ledger.lastReadBy("A") == demoPartitions }); err != nil {
 		return err
 	}
-	if err := d.awaitStretch(ctx, "A"); err != nil {
+	if err := d.awaitRecords(ctx, "A"); err != nil {
 		return err
 	}
 
@@ -146,12 +146,12 @@ func (d *demo) play(ctx context.Context, tasks *errgroup.Group) error {
 // join starts a consumer that reads until it is closed.
 func (d *demo) join(ctx context.Context, tasks *errgroup.Group, name string) (*kloop.Consumer, error) {
 	d.say("%s joins", name)
-	consumer, err := kloop.NewConsumer(d.stage.brokers, kloop.WithGroup(d.stage.name),
+	consumer, err := kloop.NewConsumer(d.cluster.brokers, kloop.WithGroup(d.cluster.name),
 		kloop.WithHeartbeatInterval(demoHeartbeat), d.std.logger(slog.LevelWarn))
 	if err != nil {
 		return nil, err
 	}
-	sub, err := consumer.Subscribe(ctx, []string{d.stage.name}, kloop.WithListener(d.listener(name)))
+	sub, err := consumer.Subscribe(ctx, []string{d.cluster.name}, kloop.WithListener(d.listener(name)))
 	if err != nil {
 		return nil, errors.Join(err, consumer.Close())
 	}
@@ -204,12 +204,12 @@ func numbers(tps []kloop.TopicPartition) []int32 {
 	return out
 }
 
-func (d *demo) awaitStretch(ctx context.Context, name string) error {
-	target := d.ledger.readBy(name) + stretch
+func (d *demo) awaitRecords(ctx context.Context, name string) error {
+	target := d.ledger.readBy(name) + recordsPerStep
 	return d.await(ctx, name+" to read", func() bool { return d.ledger.readBy(name) >= target })
 }
 
-// await waits until done, which depends on the ledger, returns true.
+// await checks done each time that the ledger changes, until it returns true.
 func (d *demo) await(ctx context.Context, what string, done func() bool) error {
 	timeout := time.After(stepTimeout)
 	for !done() {

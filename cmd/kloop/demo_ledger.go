@@ -19,7 +19,7 @@ type entry struct {
 	value string
 }
 
-// ledger holds what the broker acknowledged and, apart from it, what the
+// ledger keeps two separate lists: what the broker acknowledged, and what the
 // consumers read.
 type ledger struct {
 	changed chan struct{} // signalled after each read

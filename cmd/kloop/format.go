@@ -77,7 +77,7 @@ func cutLiteral(format string) (text []byte, rest string, err error) {
 	return text, format, nil
 }
 
-// field returns nil for an unknown verb.
+// field returns the encoder for a verb such as %s, or nil if there is none.
 func (s style) field(verb rune) encoder {
 	number := func(get func(*kloop.Record) int64) encoder {
 		return func(out []byte, rec *kloop.Record) []byte { return strconv.AppendInt(out, get(rec), 10) }
@@ -152,8 +152,8 @@ func (s style) appendData(out, data []byte) []byte {
 	return append(out, data...)
 }
 
-// steersTerminal reports whether a terminal may act on r rather than show it.
-func steersTerminal(r rune) bool {
+// isTerminalControl reports whether a terminal may act on r rather than show it.
+func isTerminalControl(r rune) bool {
 	return unicode.IsControl(r) || unicode.In(r, unicode.Bidi_Control, unicode.Zl, unicode.Zp)
 }
 
@@ -165,7 +165,7 @@ func appendEscaped(out, data []byte) []byte {
 		switch {
 		case r == utf8.RuneError && size == 1:
 			out = fmt.Appendf(out, `\x%02x`, data[0])
-		case steersTerminal(r):
+		case isTerminalControl(r):
 			out = append(out, strings.Trim(strconv.QuoteRuneToASCII(r), "'")...)
 		default:
 			out = append(out, data[:size]...)

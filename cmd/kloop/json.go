@@ -24,30 +24,33 @@ type envelope struct {
 	PayloadEncoding string    `json:"payload_encoding,omitempty"`
 }
 
-// jsonEncoder writes a record as one line of JSON. It is for one goroutine.
+// jsonEncoder writes a record as one line of JSON.
 func jsonEncoder(terminal bool) encoder {
-	var line bytes.Buffer
-	enc := json.NewEncoder(&line)
-	enc.SetEscapeHTML(false)
-	return func(out []byte, rec *kloop.Record) []byte {
-		line.Reset()
-		_ = enc.Encode(envelop(rec)) // strings and integers, into memory, cannot fail
-		if !terminal {
-			return append(out, line.Bytes()...)
-		}
-		// JSON itself escapes only the controls below U+0020.
-		for _, r := range line.String() {
-			if r != '\n' && steersTerminal(r) {
-				out = fmt.Appendf(out, `\u%04x`, r)
-			} else {
-				out = utf8.AppendRune(out, r)
-			}
-		}
-		return out
-	}
+	return func(out []byte, rec *kloop.Record) []byte { return appendJSON(out, newEnvelope(rec), terminal) }
 }
 
-func envelop(rec *kloop.Record) *envelope {
+// appendJSON appends a value as one line of JSON.
+func appendJSON[T *envelope | *lagReport | group](out []byte, value T, terminal bool) []byte {
+	buffer := bytes.NewBuffer(out)
+	enc := json.NewEncoder(buffer)
+	enc.SetEscapeHTML(false)
+	_ = enc.Encode(value) // these types always encode, and writing to memory cannot fail
+	if !terminal {
+		return buffer.Bytes()
+	}
+	// JSON itself escapes only the control characters below U+0020.
+	line := string(buffer.Bytes()[len(out):])
+	for _, r := range line {
+		if r != '\n' && isTerminalControl(r) {
+			out = fmt.Appendf(out, `\u%04x`, r)
+		} else {
+			out = utf8.AppendRune(out, r)
+		}
+	}
+	return out
+}
+
+func newEnvelope(rec *kloop.Record) *envelope {
 	e := &envelope{Topic: rec.Topic, Partition: rec.Partition, Offset: rec.Offset, Timestamp: millis(rec)}
 	e.KeyEncoding, e.PayloadEncoding = encodingFor(rec.Key), encodingFor(rec.Value)
 	e.Key, e.Payload = jsonText(rec.Key, e.KeyEncoding), jsonText(rec.Value, e.PayloadEncoding)

@@ -1,5 +1,5 @@
-// Command kloop reads Kafka topics to standard output, and demonstrates the
-// library. Run "kloop help" for its use.
+// Command kloop reads Kafka topics to standard output, shows and resets groups,
+// and demonstrates the library. Run "kloop help" for its use.
 package main
 
 import (
@@ -31,7 +31,7 @@ const (
 // streams are where the command writes. Both must be safe for concurrent use.
 type streams struct {
 	out, err io.Writer
-	terminal bool // out is one
+	terminal bool // out is a terminal
 }
 
 // note tells the user something on standard error.
@@ -42,6 +42,26 @@ func (s streams) note(format string, args ...any) {
 		text = append(appendEscaped(text, []byte(strings.TrimPrefix(line, "kloop: "))), '\n')
 	}
 	_, _ = s.err.Write(text)
+}
+
+var errClosedPipe = errors.New("standard output is closed")
+
+// write writes to standard output.
+func (s streams) write(text []byte) error {
+	_, err := s.out.Write(text)
+	return writeError(err)
+}
+
+// writeError words the result of a write to standard output.
+func writeError(err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, syscall.EPIPE):
+		return errClosedPipe
+	default:
+		return fmt.Errorf("cannot write to standard output: %w", err)
+	}
 }
 
 func (s streams) logger(level slog.Level) kloop.Option {
@@ -83,15 +103,16 @@ func run(ctx context.Context, args []string, std streams) int {
 	parsed := false
 	root := &cobra.Command{
 		Use:   "kloop",
-		Short: "Read Kafka topics with the kloop consumer",
+		Short: "Read Kafka topics, and show and reset consumer groups",
 		Example: `  kloop demo
-  kloop consume -b localhost:9092 -t orders -e`,
+  kloop consume -b localhost:9092 -t orders -e
+  kloop group lag billing -b localhost:9092`,
 		SilenceErrors:     true,
 		SilenceUsage:      true,
 		CompletionOptions: cobra.CompletionOptions{HiddenDefaultCmd: true},
 		PersistentPreRun:  func(*cobra.Command, []string) { parsed = true },
 	}
-	root.AddCommand(consumeCommand(std), demoCommand(std))
+	root.AddCommand(consumeCommand(std), groupCommand(std), demoCommand(std))
 	root.SetArgs(append([]string{}, args...)) // nil would mean os.Args
 	root.SetOut(std.out)
 	root.SetErr(std.err)

@@ -65,6 +65,10 @@ func TestMistakesInTheCommandLineAreNamed(t *testing.T) {
 		ok + "--nope": "--nope", ok + "-c 0": "-c is 0", ok + "-p -1": "-p is -1", ok + "-p one": "one",
 		ok + "-o stored": "-G", ok + "-o 2026-01-01": "zone", ok + "-J -f %s": "-J", ok + "-f %z": "%z",
 		ok + "-f 100%": `"%"`, ok + `-D \x1`: "two hexadecimal", ok + `-f \q`: `\q`,
+		ok + "-c ten": "-c is ten", "group": "list, lag or reset", "group lags": "lags", "group lag -b 127.0.0.1:1": "one group",
+		"group lag g": "-b", "group lag g --interval 0s": "--interval", "group reset g --to end": "-t", "group reset g -t x": "--to",
+		"group reset g -t x --to yesterday": `--to "yesterday"`, "group reset g -t x --to=": `--to ""`,
+		"group reset g -t x --restore f": "--restore cannot",
 	} {
 		status, stdout, stderr := invoke(t, strings.Fields(line)...)
 		require.Equal(t, exitUsage, status, line)

@@ -71,6 +71,7 @@ func TestAFileSetsUpMutualTLSAndALogin(t *testing.T) {
 		"\nssl.keystore.key=" + inline(keyPEM)
 	for _, settings := range []string{rdkafka, stores, embedded} {
 		require.Equal(t, "0@0\n", consume(t, c, "-F", file("client", []byte(settings)), "-e", topic))
+		require.Contains(t, runGroup(t, c, "list", "-F", file("client", []byte(settings))), "GROUP")
 	}
 	for settings, want := range map[string]string{
 		rdkafka + "ssl.endpoint.identification.algorithm=https":                         "not trusted",
@@ -83,6 +84,9 @@ func TestAFileSetsUpMutualTLSAndALogin(t *testing.T) {
 		require.Equal(t, exitFailed, status)
 		require.Contains(t, stderr, want)
 		require.NotContains(t, stderr, "s3cr3t")
+		status, _, stderr = tryGroup(t, c, "list", "-F", file("client", []byte(settings)))
+		require.Equal(t, exitFailed, status)
+		require.Contains(t, stderr, want)
 	}
 }
 

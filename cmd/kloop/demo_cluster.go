@@ -22,10 +22,10 @@ const (
 	adminTimeout = 10 * time.Second
 )
 
-// stage is the demo's cluster, topic and producer.
-type stage struct {
+// demoCluster holds the demo's cluster, topic and producer.
+type demoCluster struct {
 	brokers []string
-	place   string // the cluster, in words
+	place   string // describes the cluster in messages
 	name    string // of the topic and of the group
 	fake    *kfake.Cluster
 	client  *kgo.Client
@@ -33,9 +33,9 @@ type stage struct {
 	serial  int
 }
 
-// openStage creates a topic at brokers or, with none, in an embedded cluster.
-func openStage(ctx context.Context, brokers []string) (_ *stage, err error) {
-	s := &stage{name: "kloop-demo-" + strings.ToLower(rand.Text()[:8])}
+// openDemoCluster creates a topic at brokers, or in an embedded cluster if there are none.
+func openDemoCluster(ctx context.Context, brokers []string) (_ *demoCluster, err error) {
+	s := &demoCluster{name: "kloop-demo-" + strings.ToLower(rand.Text()[:8])}
 	defer func() {
 		if err != nil {
 			err = errors.Join(err, s.close())
@@ -72,7 +72,7 @@ func openStage(ctx context.Context, brokers []string) (_ *stage, err error) {
 	return s, nil
 }
 
-func (s *stage) createTopic(ctx context.Context) error {
+func (s *demoCluster) createTopic(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, adminTimeout)
 	defer cancel()
 	if err := s.client.Ping(ctx); err != nil {
@@ -99,7 +99,7 @@ func (s *stage) createTopic(ctx context.Context) error {
 }
 
 // produce writes a burst to each partition and enters it in the ledger.
-func (s *stage) produce(ctx context.Context, l *ledger) error {
+func (s *demoCluster) produce(ctx context.Context, l *ledger) error {
 	records := make([]*kgo.Record, demoPartitions*burst)
 	for i := range records {
 		s.serial++
@@ -115,7 +115,7 @@ func (s *stage) produce(ctx context.Context, l *ledger) error {
 }
 
 // close leaves the cluster as it was found.
-func (s *stage) close() error {
+func (s *demoCluster) close() error {
 	if s.fake != nil {
 		defer s.fake.Close()
 	}
@@ -127,7 +127,7 @@ func (s *stage) close() error {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), adminTimeout)
 	defer cancel()
-	// A group that stays expires by itself, so only the topic's fate is reported.
+	// A leftover group expires by itself, so only a failure to delete the topic is reported.
 	groups := kmsg.NewPtrDeleteGroupsRequest()
 	groups.Groups = []string{s.name}
 	_, _ = groups.RequestWith(ctx, s.client)
