@@ -1,0 +1,16 @@
+package share
+
+import (
+	"time"
+
+	"github.com/kloop/kloop/internal/backoff"
+)
+
+// Failure is an error that is being retried. The zero value is none.
+type Failure struct {
+	Err error
+	// Since is when the first of an unbroken series of errors came.
+	Since time.Time
+}
+
+func (f *Failure) set(now time.Time, err error) { *f = Failure{err, backoff.Earlier(f.Since, now)} }

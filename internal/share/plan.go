@@ -1,0 +1,99 @@
+package share
+
+import (
+	"cmp"
+	"slices"
+	"time"
+)
+
+const (
+	// A fetch waits for half as long as no records have come, within these bounds
+	// and the application's. Nothing can pass it on its connection, Close included.
+	minWait = 10 * time.Millisecond
+	maxWait = time.Second
+	// heldWait bounds the wait while the broker may be owed an acknowledgement.
+	heldWait = 50 * time.Millisecond
+
+	// worthFetching is how many records are worth a request, however many are spare.
+	worthFetching = 500
+	// wholeBatchesFrom is how many spare records show handlers so fast that they can
+	// take what is left of the last batch, too. That saves fetching the batch again.
+	wholeBatchesFrom = 1000
+)
+
+// Next returns the requests that are due.
+func (ss *Sessions) Next(now time.Time, want Want) []*Request {
+	var reqs []*Request
+	for _, s := range ss.sessions {
+		switch {
+		case !s.free(now):
+		case s.anyLock(func(l *lock) bool { return l.renewable() && !now.Before(l.renewAt) }):
+			reqs = append(reqs, ss.renew(now, s))
+		case ss.acksDue(now, s) && !s.acksCanRide(now):
+			reqs = append(reqs, ss.acknowledge(now, s))
+		}
+	}
+	if !ss.closing {
+		reqs = append(reqs, ss.planFetches(now, want)...)
+	}
+	for _, s := range ss.sessions {
+		switch {
+		case !s.free(now):
+		case ss.acksDue(now, s):
+			reqs = append(reqs, ss.acknowledge(now, s))
+		case s.epoch != epochOpen && (len(s.partitions) == 0 || ss.closing && !s.hasLocks()):
+			reqs = append(reqs, ss.end(now, s))
+		}
+	}
+	return reqs
+}
+
+func (ss *Sessions) acksDue(now time.Time, s *session) bool {
+	if s.ackAt.IsZero() || now.Before(s.ackAt) && !ss.closing {
+		return false
+	}
+	return s.anyLock((*lock).awaitsSending)
+}
+
+// planFetches shares the wanted records out among the brokers. Any fetch may
+// bring all that it asks for, so together they never ask for more than is wanted.
+func (ss *Sessions) planFetches(now time.Time, want Want) []*Request {
+	records, brokers, someHaveRecords := want.Records, 0, false
+	for _, s := range ss.sessions {
+		if s.responsive(now) && s.canFetch(now) {
+			brokers++
+			someHaveRecords = someHaveRecords || s.hasRecords
+		}
+		if s.flight != nil && s.responsive(now) {
+			records -= s.flight.asked
+		}
+	}
+	if records <= 0 || records < min(want.Spare/2, worthFetching) {
+		return nil
+	}
+
+	var next []*session
+	for _, s := range ss.sessions {
+		tooSoon := someHaveRecords && !s.hasRecords && now.Before(s.probeAt())
+		if s.free(now) && s.canFetch(now) && !tooSoon {
+			next = append(next, s)
+		}
+	}
+	slices.SortStableFunc(next, func(a, b *session) int { return cmp.Compare(a.lastFetch, b.lastFetch) })
+
+	wait := min(max(now.Sub(ss.activeAt)/2, minWait), maxWait, ss.lockTime/4, ss.cfg.MaxWait)
+	switch {
+	case brokers > 1 && someHaveRecords:
+		wait = 0 // a broker without records must not sit on what another could fill
+	case records < len(next):
+		wait /= time.Duration(brokers) // they take turns, and a round is one wait long
+	}
+	next = next[:min(len(next), records)]
+	reqs := make([]*Request, len(next))
+	for i, s := range next {
+		share := (records + len(next) - i - 1) / (len(next) - i)
+		records -= share
+		reqs[i] = ss.fetch(now, s, share, wait, want.Spare >= wholeBatchesFrom)
+	}
+	return reqs
+}

@@ -1,0 +1,90 @@
+package share
+
+import (
+	"math"
+	"slices"
+	"time"
+
+	"github.com/kloop/kloop/internal/backoff"
+)
+
+const (
+	epochOpen  = 0
+	epochClose = -1
+
+	// probeEvery is how often a broker without records is asked while another has some.
+	probeEvery = 50 * time.Millisecond
+	// overdueAfter is how long past its wait a fetch keeps other brokers from
+	// being asked for its records.
+	overdueAfter = 2 * time.Second
+)
+
+// session is the state of one broker's share session. Fetches and
+// acknowledgements draw on its one counter, so one request is in flight at a time.
+type session struct {
+	addr       string
+	partitions []*partition
+
+	epoch int32
+	// members are the partitions that the broker has in the session.
+	members map[PartitionID]bool
+	flight  *Request
+	retry   backoff.Timer
+	failure Failure
+
+	// ackAt is when the queued acknowledgements go without a fetch; zero if there are none.
+	ackAt time.Time
+	// hasRecords is set if the last fetch brought some.
+	hasRecords bool
+	// lastFetch is that fetch's number among all sessions, and fetchedAt when it was sent.
+	lastFetch uint64
+	fetchedAt time.Time
+}
+
+func (s *session) closed() bool { return s.epoch == epochOpen && s.flight == nil }
+
+func (s *session) free(now time.Time) bool { return s.flight == nil && s.retry.Due(now) }
+
+func (s *session) advance() {
+	if s.epoch == math.MaxInt32 {
+		s.epoch = epochOpen
+	}
+	s.epoch++
+}
+
+func (s *session) probeAt() time.Time { return s.fetchedAt.Add(probeEvery) }
+
+func (s *session) overdueAt() time.Time {
+	if s.flight == nil {
+		return time.Time{}
+	}
+	return s.flight.sent.Add(s.flight.Wait + overdueAfter)
+}
+
+// responsive reports whether the broker can be counted on for records.
+func (s *session) responsive(now time.Time) bool {
+	if s.flight != nil {
+		return now.Before(s.overdueAt())
+	}
+	return s.retry.Due(now)
+}
+
+func (s *session) anyLock(match func(*lock) bool) bool {
+	return slices.ContainsFunc(s.partitions, func(p *partition) bool { return p.locks.any(match) })
+}
+
+func (s *session) hasLocks() bool { return s.anyLock(func(*lock) bool { return true }) }
+
+func (s *session) canFetch(now time.Time) bool {
+	return slices.ContainsFunc(s.partitions, func(p *partition) bool { return p.fetchable(now) })
+}
+
+func (p *partition) fetchable(now time.Time) bool { return p.assigned && p.retry.Due(now) }
+
+// acksCanRide reports whether a fetch may carry all the queued acknowledgements.
+// Naming a partition in a fetch adds it to the session.
+func (s *session) acksCanRide(now time.Time) bool {
+	return !slices.ContainsFunc(s.partitions, func(p *partition) bool {
+		return (!p.fetchable(now) || p.limit > 0) && p.locks.any((*lock).awaitsSending)
+	})
+}
