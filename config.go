@@ -28,6 +28,8 @@ type config struct {
 	sarama   *sarama.Config
 	login    loginConfig
 	life     context.Context // ends at Close
+	// notForShare says why a share consumer cannot take some of the options.
+	notForShare []error
 }
 
 func defaults() *config {

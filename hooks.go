@@ -11,8 +11,9 @@ import (
 //
 // They run one at a time, shortly after the fact, on a goroutine of their
 // own, so a slow hook stalls no reader and no heartbeat. Meanwhile the counts
-// for OnRecords and OnRefusedMark are added up, and none is lost. Calls of the
-// other hooks are dropped, with a warning, when more than 4,096 are waiting.
+// for OnRecords, OnRefusedMark and OnShareOutcome are added up, and none is lost.
+// Calls of the other hooks are dropped, with a warning, when more than 4,096 are
+// waiting. A [ShareConsumer] calls OnRecords, OnShareOutcome and OnRequest.
 // For gauges such as lag and buffer use, call [Consumer.Status].
 type Hooks struct {
 	// OnRecords counts records that a reader has taken from a partition, and the
@@ -29,7 +30,20 @@ type Hooks struct {
 	OnGap func(Gap)
 	// OnRequest follows each request to a broker, other than those that set up a connection.
 	OnRequest func(Request)
+	// OnShareOutcome counts what has become of a share consumer's records.
+	OnShareOutcome func(tp TopicPartition, outcome ShareOutcome, records int)
 }
+
+// ShareOutcome is how one delivery of a record in a share group has ended.
+type ShareOutcome string
+
+// The outcomes. The broker has confirmed all but the last.
+const (
+	ShareAccepted ShareOutcome = "accepted"
+	ShareReleased ShareOutcome = "released"
+	ShareRejected ShareOutcome = "rejected"
+	ShareLost     ShareOutcome = "lost" // see [ErrLockLost]
+)
 
 // Request is a request that a broker has answered, or that has failed.
 type Request struct {
@@ -91,6 +105,11 @@ func WithHooks(h Hooks) Option {
 	}
 	if h.OnRequest != nil {
 		hooks.Request = func(r notify.Request) { h.OnRequest(exportRequest(r)) }
+	}
+	if h.OnShareOutcome != nil {
+		hooks.ShareOutcome = func(tp kafka.TopicPartition, outcome notify.Outcome, n int) {
+			h.OnShareOutcome(TopicPartition(tp), ShareOutcome(outcome.String()), n)
+		}
 	}
 	return Option{func(c *config) error {
 		c.loop.Hooks = append(c.loop.Hooks, hooks)

@@ -64,25 +64,29 @@ func WithGroup(id string) Option {
 
 // WithProtocol sets the group protocol. The default is ProtocolAuto.
 func WithProtocol(p Protocol) Option {
-	return Option{func(c *config) error {
+	return consumerOnly("WithProtocol", noAssignors, func(c *config) error {
 		if p < ProtocolAuto || p > ProtocolClassic {
 			return fmt.Errorf("WithProtocol: %d is not ProtocolAuto, ProtocolConsumer or ProtocolClassic", int(p))
 		}
 		c.protocol = p
 		return nil
-	}}
+	})
 }
 
 // WithInstanceID makes the member static: Close keeps its partitions reserved,
 // so a restart within the session timeout moves none. Each process needs its own.
 func WithInstanceID(id string) Option {
-	return Option{func(c *config) error { return setName("WithInstanceID", &c.loop.Member.InstanceID, id) }}
+	return consumerOnly("WithInstanceID", "it has no static members", func(c *config) error {
+		return setName("WithInstanceID", &c.loop.Member.InstanceID, id)
+	})
 }
 
 // WithServerAssignor asks the broker for a KIP-848 assignor, such as "uniform"
 // or "range". The default is the broker's.
 func WithServerAssignor(name string) Option {
-	return Option{func(c *config) error { return setName("WithServerAssignor", &c.loop.Member.ServerAssignor, name) }}
+	return consumerOnly("WithServerAssignor", noAssignors, func(c *config) error {
+		return setName("WithServerAssignor", &c.loop.Member.ServerAssignor, name)
+	})
 }
 
 // WithStrategies sets the classic protocol's assignors, in order of preference.
@@ -91,18 +95,18 @@ func WithServerAssignor(name string) Option {
 // the broker's "range", and a strategy of your own means classic.
 func WithStrategies(strategies ...sarama.BalanceStrategy) Option {
 	strategies = slices.Clone(strategies)
-	return Option{func(c *config) error {
+	return consumerOnly("WithStrategies", noAssignors, func(c *config) error {
 		if len(strategies) == 0 {
 			return errors.New("WithStrategies: pass at least one")
 		}
 		c.loop.Member.Strategies = strategies
 		return nil
-	}}
+	})
 }
 
 // WithOffsetReset sets the reset policy. The default is ResetEarliest.
 func WithOffsetReset(reset OffsetReset) Option {
-	return Option{func(c *config) error {
+	return consumerOnly("WithOffsetReset", groupsOwn+"share.auto.offset.reset", func(c *config) error {
 		switch reset {
 		case ResetEarliest:
 			c.loop.Fetch.Reset = fetcher.ResetEarliest
@@ -114,28 +118,28 @@ func WithOffsetReset(reset OffsetReset) Option {
 			return fmt.Errorf("WithOffsetReset: %d is not ResetEarliest, ResetLatest or ResetNone", reset)
 		}
 		return nil
-	}}
+	})
 }
 
 // WithResetByAge sets the reset policy to the first record that is no older
 // than age, or the end if there is none (KIP-1106).
 func WithResetByAge(age time.Duration) Option {
-	return Option{func(c *config) error {
+	return consumerOnly("WithResetByAge", groupsOwn+"share.auto.offset.reset", func(c *config) error {
 		c.loop.Fetch.Reset, c.loop.Fetch.ResetAge = fetcher.ResetByAge, age
 		return atLeast("WithResetByAge", age, 0)
-	}}
+	})
 }
 
 // WithAutoCommit sets how often what is done gets committed. The default is 5 s.
 // With 0 nothing is committed unless asked, not even at a revocation or Close.
 func WithAutoCommit(every time.Duration) Option {
-	return Option{func(c *config) error {
+	return consumerOnly("WithAutoCommit", noOffsets, func(c *config) error {
 		if every == 0 {
 			c.loop.AutoCommit = 0
 			return nil
 		}
 		return setDuration("WithAutoCommit", &c.loop.AutoCommit, every)
-	}}
+	})
 }
 
 // WithReadCommitted leaves out the records of aborted and open transactions.
@@ -162,18 +166,18 @@ func WithMaxPollInterval(d time.Duration) Option {
 // Under KIP-848 the broker has its own, which it does not tell: set this one no
 // higher than group.consumer.session.timeout.ms.
 func WithSessionTimeout(d time.Duration) Option {
-	return Option{func(c *config) error {
+	return consumerOnly("WithSessionTimeout", groupsOwn+"share.session.timeout.ms", func(c *config) error {
 		c.loop.ConsumerSession = d
 		return setDuration("WithSessionTimeout", &c.loop.Member.SessionTimeout, d)
-	}}
+	})
 }
 
 // WithHeartbeatInterval sets the classic protocol's heartbeat interval. The
 // default is 3 s; a third of the session timeout is used if that is less.
 func WithHeartbeatInterval(d time.Duration) Option {
-	return Option{func(c *config) error {
+	return consumerOnly("WithHeartbeatInterval", groupsOwn+"share.heartbeat.interval.ms", func(c *config) error {
 		return setDuration("WithHeartbeatInterval", &c.loop.Member.HeartbeatInterval, d)
-	}}
+	})
 }
 
 // WithCloseTimeout bounds Close and Unsubscribe. The default is 25 s, inside the

@@ -7,7 +7,23 @@ import (
 )
 
 // count is what has happened in one partition since its hooks were last called.
-type count struct{ records, bytes, refused int }
+type count struct {
+	records, bytes, refused int
+	outcomes                [Lost + 1]int
+}
+
+// Outcome is how a delivery in a share group has ended.
+type Outcome uint8
+
+// The outcomes.
+const (
+	Accepted Outcome = iota
+	Released
+	Rejected
+	Lost
+)
+
+func (o Outcome) String() string { return [...]string{"accepted", "released", "rejected", "lost"}[o] }
 
 // counts adds up what waits for the counting hooks. However slow they are, it
 // drops nothing, and holds one entry for each partition.
@@ -21,7 +37,13 @@ func (c *counts) add(tp kafka.TopicPartition, more count) (first bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	sum, found := c.waiting[tp]
-	c.waiting[tp] = count{sum.records + more.records, sum.bytes + more.bytes, sum.refused + more.refused}
+	sum.records += more.records
+	sum.bytes += more.bytes
+	sum.refused += more.refused
+	for outcome, records := range more.outcomes {
+		sum.outcomes[outcome] += records
+	}
+	c.waiting[tp] = sum
 	return !found
 }
 

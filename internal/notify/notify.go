@@ -15,12 +15,13 @@ const flushWait = 250 * time.Millisecond
 
 // Hooks mirrors the root package's type of that name.
 type Hooks struct {
-	Records     func(tp kafka.TopicPartition, records, bytes int)
-	Commit      func(took time.Duration, err error)
-	Rebalance   func(Rebalance)
-	RefusedMark func(tp kafka.TopicPartition, records int)
-	Gap         func(kafka.Gap)
-	Request     func(Request)
+	Records      func(tp kafka.TopicPartition, records, bytes int)
+	Commit       func(took time.Duration, err error)
+	Rebalance    func(Rebalance)
+	RefusedMark  func(tp kafka.TopicPartition, records int)
+	Gap          func(kafka.Gap)
+	Request      func(Request)
+	ShareOutcome func(tp kafka.TopicPartition, outcome Outcome, records int)
 }
 
 // Rebalance mirrors the root package's type of that name.
@@ -87,6 +88,13 @@ func (n *Notifier) RefusedMark(tp kafka.TopicPartition, records int) {
 	n.count(tp, count{refused: records})
 }
 
+// ShareOutcome reports what became of records in a share group.
+func (n *Notifier) ShareOutcome(tp kafka.TopicPartition, outcome Outcome, records int) {
+	var more count
+	more.outcomes[outcome] = records
+	n.count(tp, more)
+}
+
 func (n *Notifier) count(tp kafka.TopicPartition, more count) {
 	if len(n.hooks) == 0 || !n.counts.add(tp, more) {
 		return
@@ -99,6 +107,11 @@ func (n *Notifier) count(tp kafka.TopicPartition, more count) {
 			}
 			if h.RefusedMark != nil && sum.refused > 0 {
 				n.guard(func() { h.RefusedMark(tp, sum.refused) })
+			}
+			for outcome, records := range sum.outcomes {
+				if h.ShareOutcome != nil && records > 0 {
+					n.guard(func() { h.ShareOutcome(tp, Outcome(outcome), records) })
+				}
 			}
 		}
 	})

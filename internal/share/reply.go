@@ -188,7 +188,7 @@ func (ss *Sessions) confirm(p *partition, req *Request) {
 			return false
 		case Renew:
 			l.sent = Unfinished
-			l.restart(req.sent, ss.lockTime)
+			l.restart(req.Sent, ss.lockTime)
 			return false
 		default:
 			ss.settle(p, l, nil)
@@ -255,7 +255,7 @@ func (ss *Sessions) acquire(now time.Time, p *partition, req *Request, part *Par
 			first: r.First, last: r.Last, acquisition: part.Acquisition,
 			ack: Unfinished, sent: Unfinished, holdUntil: now.Add(ss.cfg.MaxHold),
 		}
-		l.restart(req.sent, ss.lockTime)
+		l.restart(req.Sent, ss.lockTime)
 		switch {
 		case r.Content == Empty:
 			ss.queue(now, p, &l, Gap)
@@ -266,7 +266,7 @@ func (ss *Sessions) acquire(now time.Time, p *partition, req *Request, part *Par
 		}
 		p.locks = slices.Replace(p.locks, from, to, l)
 	}
-	if !ss.closing && now.Before(req.sent.Add(ss.lockTime)) {
+	if !ss.closing && now.Before(req.Sent.Add(ss.lockTime)) {
 		ss.out.Acquired = append(ss.out.Acquired, part.Acquisition)
 	}
 }

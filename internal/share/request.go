@@ -27,13 +27,13 @@ const (
 type Request struct {
 	wire.Call
 	Addr string
+	Sent time.Time
 	// Names gives the topic for each id in a fetch. Nothing changes it.
 	Names map[kafka.TopicID]string
 	// Prompt is set for a fetch that is unlikely to wait for records.
 	Prompt bool
 
 	session *session
-	sent    time.Time
 	// asked is the records that a fetch asks for; 0 for a ShareAcknowledge.
 	asked   int
 	closing bool
@@ -45,7 +45,7 @@ func (ss *Sessions) start(now time.Time, s *session, req kmsg.Request) *Request 
 	}
 	s.flight = &Request{
 		Call: wire.Call{Req: req, MinVersion: Version, MaxVersion: Version},
-		Addr: s.addr, Names: ss.names, session: s, sent: now,
+		Addr: s.addr, Names: ss.names, session: s, Sent: now,
 	}
 	return s.flight
 }

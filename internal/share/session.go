@@ -58,7 +58,7 @@ func (s *session) overdueAt() time.Time {
 	if s.flight == nil {
 		return time.Time{}
 	}
-	return s.flight.sent.Add(s.flight.Wait + overdueAfter)
+	return s.flight.Sent.Add(s.flight.Wait + overdueAfter)
 }
 
 // responsive reports whether the broker can be counted on for records.

@@ -324,7 +324,7 @@ func (ss *Sessions) giveUpAt(s *session) time.Time {
 	if !ss.closing || s.flight == nil || s.anyLock(func(l *lock) bool { return l.ack.Final() }) {
 		return time.Time{}
 	}
-	return s.flight.sent.Add(s.flight.Wait + closePatience)
+	return s.flight.Sent.Add(s.flight.Wait + closePatience)
 }
 
 // Closed reports whether every session has ended.
