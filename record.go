@@ -50,11 +50,6 @@ func (r Record) TopicPartition() TopicPartition { return TopicPartition{r.Topic,
 func exportRecord(r *appthread.Record) *Record { return (*Record)(unsafe.Pointer(r)) }
 func importRecord(r *Record) *appthread.Record { return (*appthread.Record)(unsafe.Pointer(r)) }
 
-// importYield relies on equal layouts being passed to a function in the same way.
-func importYield(yield func(Record, error) bool) func(appthread.Record, error) bool {
-	return *(*func(appthread.Record, error) bool)(unsafe.Pointer(&yield))
-}
-
 func exportRecords(recs []appthread.Record) []Record {
 	return unsafe.Slice(exportRecord(unsafe.SliceData(recs)), len(recs))
 }

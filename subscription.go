@@ -34,7 +34,9 @@ func (s *Subscription) Records(ctx context.Context) iter.Seq2[Record, error] {
 			yield(Record{}, err)
 			return
 		}
-		s.sub.Records(ctx, importYield(yield), func(err error) bool { return yield(Record{}, export(err)) })
+		s.sub.Records(ctx,
+			func(rec *appthread.Record) bool { return yield(*exportRecord(rec), nil) },
+			func(err error) bool { return yield(Record{}, export(err)) })
 	}
 }
 

@@ -22,8 +22,9 @@ type Listener struct {
 	OnGap                         func(context.Context, kafka.Gap) error
 }
 
-// nextCallback returns the oldest queued callback that may run, or nil. One may
-// pass another only if they share no partition. A nil free allows all.
+// nextCallback returns the oldest queued callback that may run, or nil. free, if
+// not nil, says whether no handler holds a record of the partitions. A callback
+// may overtake a waiting one only if they share no partition.
 func (s *Subscription) nextCallback(free func([]kafka.TopicPartition) bool) *feed.Callback {
 	var waiting map[kafka.TopicPartition]bool
 	for _, cb := range s.feed.Callbacks() {
@@ -41,29 +42,30 @@ func (s *Subscription) nextCallback(free func([]kafka.TopicPartition) bool) *fee
 	return nil
 }
 
-// claim makes id the caller of cb, unless the loop has withdrawn it. The caller
+// claim reserves cb for a goroutine, unless the loop has withdrawn it. The caller
 // holds client.mu, and has seen that no callback is running.
 func (s *Subscription) claim(id goroutine.ID, cb *feed.Callback) bool {
 	if !s.feed.Claim(cb) {
 		return false
 	}
-	s.caller = id
+	s.inCallback = id
 	return true
 }
 
-// call runs a claimed callback. However it ends, the loop hears of it. An
-// orphan's error is kept for Close or Unsubscribe.
-func (s *Subscription) call(ctx context.Context, cb *feed.Callback, orphan bool) (err error) {
+// call runs a claimed callback. The loop is told of its end, also after a panic.
+// With keepErr, its error is saved for Close or Unsubscribe to return.
+func (s *Subscription) call(ctx context.Context, cb *feed.Callback, keepErr bool) (err error) {
 	c := s.client
 	err = errUnwound
-	end := &ending{port: c.port, done: events.CallbackDone{Callback: cb}, open: 1}
+	end := &callbackEnd{port: c.port, done: events.CallbackDone{Callback: cb}, open: 1}
 	defer func() {
 		c.mu.Lock()
-		if s.caller = 0; orphan && err != nil {
-			s.orphans = append(s.orphans, err)
+		s.inCallback = 0
+		if keepErr && err != nil {
+			s.callbackErrs = append(s.callbackErrs, err)
 		}
 		c.mu.Unlock()
-		end.leave(err)
+		end.release(err)
 		c.port.Changed.Fire()
 		s.feed.WakeReader()
 	}()
@@ -72,15 +74,16 @@ func (s *Subscription) call(ctx context.Context, cb *feed.Callback, orphan bool)
 		ctx, end.cancel = context.WithDeadline(ctx, cb.Deadline)
 	}
 	end.ctx = ctx
-	return s.invoke(context.WithValue(ctx, endingKey{}, end), cb)
+	return s.invoke(context.WithValue(ctx, callbackEndKey{}, end), cb)
 }
 
-// invoke keeps each partition's callbacks alternating.
+// invoke calls the listener. OnRevoked and OnLost get only the partitions whose
+// OnAssigned has returned nil, so each partition's callbacks alternate.
 func (s *Subscription) invoke(ctx context.Context, cb *feed.Callback) error {
 	listener := s.cfg.Listener
 	switch cb.Kind {
 	case feed.OnAssigned:
-		s.retract(cb.Partitions)
+		s.takeAnnounced(cb.Partitions)
 		if err := listener.OnAssigned.call(ctx, cb.Partitions); err != nil {
 			return err
 		}
@@ -88,9 +91,9 @@ func (s *Subscription) invoke(ctx context.Context, cb *feed.Callback) error {
 			s.announced[tp] = true
 		}
 	case feed.OnRevoked:
-		return listener.OnRevoked.call(ctx, s.retract(cb.Partitions))
+		return listener.OnRevoked.call(ctx, s.takeAnnounced(cb.Partitions))
 	case feed.OnLost:
-		return listener.OnLost.call(ctx, s.retract(cb.Partitions))
+		return listener.OnLost.call(ctx, s.takeAnnounced(cb.Partitions))
 	case feed.OnGap:
 		if listener.OnGap != nil {
 			return listener.OnGap(ctx, cb.Gap)
@@ -99,8 +102,8 @@ func (s *Subscription) invoke(ctx context.Context, cb *feed.Callback) error {
 	return nil
 }
 
-// retract forgets partitions, and returns those that had been announced.
-func (s *Subscription) retract(tps []kafka.TopicPartition) (announced []kafka.TopicPartition) {
+// takeAnnounced returns those of tps whose OnAssigned has returned nil, and forgets them.
+func (s *Subscription) takeAnnounced(tps []kafka.TopicPartition) (announced []kafka.TopicPartition) {
 	for _, tp := range tps {
 		if s.announced[tp] {
 			announced = append(announced, tp)

@@ -45,7 +45,7 @@ type Client struct {
 	mu     sync.Mutex
 	subs   []*Subscription
 	frames map[goroutine.ID][]*frame // outermost first
-	closed verdict
+	closed closeResult
 }
 
 // lastID numbers clients and subscriptions, so that a record can name its own.
@@ -56,8 +56,8 @@ func NewClient(port *events.Port, cfg Config) *Client {
 	return &Client{id: lastID.Add(1), port: port, cfg: cfg, frames: map[goroutine.ID][]*frame{}}
 }
 
-// admit fails a call that should not start.
-func (c *Client) admit(ctx context.Context) error {
+// checkOpen fails a call that should not start.
+func (c *Client) checkOpen(ctx context.Context) error {
 	if c.port.Result.IsSet() {
 		return fault.ErrClosed
 	}
@@ -85,7 +85,7 @@ func post[T any](ctx context.Context, c *Client, e events.Event, reply events.Re
 
 // ask makes a call that may have to wait for a broker.
 func ask[T any](ctx context.Context, c *Client, event func(events.Reply[T]) events.Event) (value T, err error) {
-	if err := c.admit(ctx); err != nil {
+	if err := c.checkOpen(ctx); err != nil {
 		return value, err
 	}
 	reply := events.NewReply[T](ctx.Done())
@@ -98,9 +98,9 @@ func tell[T any](c *Client, event func(events.Reply[T]) events.Event) (T, error)
 	return ask(context.Background(), c, event)
 }
 
-// tellUnless is tell for a call that must not start once ctx has ended.
+// tellUnless makes a call that the loop answers at once, unless ctx has ended.
 func tellUnless[T any](ctx context.Context, c *Client, event func(events.Reply[T]) events.Event) (value T, err error) {
-	if err := c.admit(ctx); err != nil {
+	if err := c.checkOpen(ctx); err != nil {
 		return value, err
 	}
 	return tell(c, event)

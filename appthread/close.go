@@ -11,24 +11,25 @@ import (
 	"github.com/kloop/kloop/internal/kafka"
 )
 
-// verdict is a result that the first caller to finish fixes for all.
-type verdict struct {
-	fixed bool
+// closeResult is the result of Close or Unsubscribe. The first caller to finish
+// works it out, and every other caller gets the same.
+type closeResult struct {
+	known bool
 	err   error
 }
 
-// fix joins the results that Unsubscribe has not given to the application.
-func (v *verdict) fix(subs ...*Subscription) error {
-	if !v.fixed {
+// get returns the errors of subs that no Unsubscribe has returned yet.
+func (r *closeResult) get(subs ...*Subscription) error {
+	if !r.known {
 		var errs []error
 		for _, s := range subs {
-			if !s.heard && s.feed.Result.IsSet() {
-				errs = append(append(errs, s.feed.Result.Err()), s.orphans...)
+			if !s.resultReported && s.feed.Result.IsSet() {
+				errs = append(append(errs, s.feed.Result.Err()), s.callbackErrs...)
 			}
 		}
-		*v = verdict{true, join(errs...)}
+		*r = closeResult{true, join(errs...)}
 	}
-	return v.err
+	return r.err
 }
 
 // Close posts LeaveOnClose, and runs the callbacks of subscriptions that have no
@@ -53,10 +54,10 @@ func (c *Client) Close(ctx context.Context, leave kafka.LeaveMode) error {
 		return nil
 	}
 
-	w.outlast()
+	w.waitForClose()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.closed.fix(w.subs...)
+	return c.closed.get(w.subs...)
 }
 
 func (s *Subscription) startUnsubscribe() (readersBy time.Time, err error) {
@@ -67,8 +68,9 @@ func (s *Subscription) startUnsubscribe() (readersBy time.Time, err error) {
 // ctx ends.
 func (s *Subscription) Unsubscribe(ctx context.Context) error { return s.unsubscribe(ctx, true) }
 
-// unsubscribe keeps a failure for Close, unless its caller hears of it.
-func (s *Subscription) unsubscribe(ctx context.Context, hears bool) error {
+// unsubscribe keeps a failure for Close to return, unless reportsResult says that
+// the application gets it from this call.
+func (s *Subscription) unsubscribe(ctx context.Context, reportsResult bool) error {
 	c := s.client
 	readersBy, err := s.startUnsubscribe()
 	if err != nil {
@@ -88,18 +90,18 @@ func (s *Subscription) unsubscribe(ctx context.Context, hears bool) error {
 	}
 
 	defer func() {
-		w.frame.unsubscribeDue = false // this call was that wait
-		c.seeThrough(ctx, &w.frame)
+		w.frame.unsubscribeDue = false // this call has done the waiting
+		c.finishDeferredClose(ctx, &w.frame)
 	}()
 	if !w.wait(ctx.Done()) {
 		return ctx.Err()
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	err = s.ended.fix(s)
-	// An Unsubscribe that has joined a Close takes nothing from its result.
-	if (hears || err == nil) && !c.closing.Load() {
-		s.heard = true
+	err = s.result.get(s)
+	// If Close has begun, it must return this error too.
+	if (reportsResult || err == nil) && !c.closing.Load() {
+		s.resultReported = true
 	}
 	c.releaseEnded()
 	return err
@@ -123,16 +125,16 @@ func (c *Client) newWaiter(ctx context.Context, result *await.Outcome, readersBy
 	return &waiter{client: c, ctx: ctx, id: goroutine.Current(), result: result, graceEnd: now.Add(grace)}
 }
 
-// outlast waits for the result whatever happens: the end of ctx only hurries the
-// loop, and a callback's panic unwinds only after the commit and the leave.
-func (w *waiter) outlast() {
+// waitForClose waits for the loop's end whatever happens. If ctx ends, it tells the
+// loop to hurry. If a callback panics, the panic goes on after the commit and the leave.
+func (w *waiter) waitForClose() {
 	finished := false
 	defer func() {
 		if !finished {
-			w.outlast()
+			w.waitForClose()
 		}
 	}()
-	// The hurry cannot wait for a callback that is running on this goroutine.
+	// This goroutine may be inside a callback when ctx ends, so another sends Hurry.
 	defer context.AfterFunc(w.ctx, func() { w.client.port.Post(events.Hurry{}) })()
 	if !w.wait(w.ctx.Done()) {
 		w.graceEnd = time.Time{}
@@ -188,16 +190,17 @@ func (w *waiter) serve() (served, pending bool) {
 	return true, false
 }
 
+// claim reserves a callback of a subscription that has no reader.
 func (w *waiter) claim() (_ *Subscription, _ *feed.Callback, pending bool) {
 	c := w.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, s := range w.subs {
-		if s.reading || s.caller != 0 {
+		if s.reading || s.inCallback != 0 {
 			continue
 		}
 		for cb := s.nextCallback(nil); cb != nil; cb = s.nextCallback(nil) {
-			if s.holder != 0 && s.holder != w.id && time.Now().Before(w.graceEnd) {
+			if s.pollHolder != 0 && s.pollHolder != w.id && time.Now().Before(w.graceEnd) {
 				pending = true
 				break
 			}

@@ -37,9 +37,9 @@ func (c *Client) frameOf(id goroutine.ID, s *Subscription) *frame {
 	return nil
 }
 
-// seeThrough waits for what was started inside a frame that has now ended. The
-// results go to a later Close or Unsubscribe.
-func (c *Client) seeThrough(ctx context.Context, f *frame) {
+// finishDeferredClose waits for a Close or Unsubscribe that was called inside a
+// frame that has now ended. A later Close or Unsubscribe returns its result.
+func (c *Client) finishDeferredClose(ctx context.Context, f *frame) {
 	c.mu.Lock()
 	due := *f
 	c.mu.Unlock()

@@ -102,8 +102,8 @@ func (s *source) giveBack() {
 }
 
 // abandonPoll ends a polled batch when another kind of reader takes over. Only
-// Poll makes it done, so it is delivered again, unless the application does the
-// marking and has it in hand.
+// the next Poll would make it done, so it is delivered again. With manual marks
+// it is not, because the application still has the records to mark.
 func (s *source) abandonPoll(manual bool) {
 	if manual {
 		s.drop()
@@ -112,6 +112,7 @@ func (s *source) abandonPoll(manual bool) {
 	}
 }
 
+// drop forgets the batch and frees its memory.
 func (s *source) drop() {
 	h := &s.held
 	h.pins.release()

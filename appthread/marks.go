@@ -26,10 +26,10 @@ func (c *Client) Mark(recs []Record) error { return c.finish(recs, false) }
 func (c *Client) Ack(recs []Record) error { return c.finish(recs, true) }
 
 // Owns reports whether the record's lease is live.
-func (c *Client) Owns(r *Record) bool { return c.vet(r) == nil && r.lease.Err() == nil }
+func (c *Client) Owns(r *Record) bool { return c.checkRecord(r) == nil && r.lease.Err() == nil }
 
-// vet refuses a record that this consumer did not deliver.
-func (c *Client) vet(r *Record) error {
+// checkRecord refuses a record that this consumer did not deliver.
+func (c *Client) checkRecord(r *Record) error {
 	switch {
 	case r.lease == nil:
 		return errZeroRecord
@@ -41,14 +41,15 @@ func (c *Client) vet(r *Record) error {
 	return nil
 }
 
+// finish marks or acks the records that it can, and reports the others.
 func (c *Client) finish(recs []Record, ack bool) error {
 	if len(recs) == 0 {
-		return c.admit(context.Background())
+		return c.checkOpen(context.Background())
 	}
 	var refused refusals
 	for i := range recs {
 		r := &recs[i]
-		err := c.vet(r)
+		err := c.checkRecord(r)
 		switch {
 		case err != nil:
 			refused.misuse = err
@@ -62,7 +63,7 @@ func (c *Client) finish(recs []Record, ack bool) error {
 			refused.add(r)
 		}
 	}
-	return c.refuse(&refused)
+	return c.refusalError(&refused)
 }
 
 // refusals gathers what a call could not mark, so that the error names each
@@ -77,12 +78,14 @@ func (f *refusals) add(r *Record) {
 	if f.counts == nil {
 		f.counts = map[*lease.Progress]int{}
 	}
-	if f.counts[r.lease]++; f.counts[r.lease] == 1 {
+	f.counts[r.lease]++
+	if f.counts[r.lease] == 1 {
 		f.first = append(f.first, *r)
 	}
 }
 
-func (c *Client) refuse(f *refusals) error {
+// refusalError returns the error for what was refused, or nil, and tells the hooks.
+func (c *Client) refusalError(f *refusals) error {
 	if len(f.first) == 0 {
 		if f.misuse != nil && c.port.Result.IsSet() {
 			return join(fault.ErrClosed, f.misuse)
@@ -173,14 +176,14 @@ func (c *Client) drain(ctx context.Context, id goroutine.ID, ls *lease.Lease, up
 	}
 }
 
-// holds reports whether a goroutine has records of a feed in hand, which can
-// become done only after it has moved on.
+// holds reports whether a goroutine holds records of a subscription. They cannot
+// become done while that goroutine waits.
 func (c *Client) holds(id goroutine.ID, owner lease.Owner) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, s := range c.subs {
 		if s.feed.Owner == owner {
-			return s.holder == id || s.caller != id && c.frameOf(id, s) != nil
+			return s.pollHolder == id || s.inCallback != id && c.frameOf(id, s) != nil
 		}
 	}
 	return false

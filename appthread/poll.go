@@ -19,7 +19,8 @@ func (s *Subscription) Poll(ctx context.Context) ([]Record, error) {
 	src.complete(s.cfg.ManualMarks)
 	for {
 		if r.interrupted() {
-			switch end, err := r.settle(); {
+			end, err := r.handleControlAndWait()
+			switch {
 			case err != nil:
 				return nil, err
 			case end && s.client.closing.Load():
@@ -28,9 +29,13 @@ func (s *Subscription) Poll(ctx context.Context) ([]Record, error) {
 				return nil, fault.ErrStopped
 			}
 		}
-		if src.gather(s.client.cfg.PollRecords); len(src.held.recs) == 0 {
+		src.gather(s.client.cfg.PollRecords)
+		if len(src.held.recs) == 0 {
 			r.idle()
-		} else if recs := src.lend(0); recs != nil {
+			continue
+		}
+		recs := src.lend(0)
+		if recs != nil {
 			r.holding = true
 			return recs, nil
 		}
@@ -49,7 +54,7 @@ func (s *Subscription) Batches(ctx context.Context, size int, linger time.Durati
 	src.abandonPoll(s.cfg.ManualMarks)
 	defer src.giveBack()
 	for {
-		if r.interrupted() && !r.proceed(fail) {
+		if r.interrupted() && !r.keepLooping(fail) {
 			return
 		}
 		full := src.gather(size)
@@ -65,7 +70,8 @@ func (s *Subscription) Batches(ctx context.Context, size int, linger time.Durati
 			continue
 		}
 		// A batch that a revocation or a stop has cut short is still finished.
-		if recs := src.lend(lease.Halted); recs != nil && !yield(recs) {
+		recs := src.lend(lease.Halted)
+		if recs != nil && !yield(recs) {
 			return
 		}
 		src.complete(s.cfg.ManualMarks)
@@ -82,7 +88,7 @@ func (r *reader) linger(size int, linger time.Duration) {
 	defer timer.Stop()
 	for time.Now().Before(deadline) && !r.feed.Exhausted() {
 		if r.feed.HasControlEvent() {
-			r.look() // a probe alone is no reason to stop
+			r.takeState() // a probe alone is no reason to stop
 		}
 		if r.interrupted() {
 			return

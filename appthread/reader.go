@@ -12,15 +12,16 @@ import (
 	"github.com/kloop/kloop/internal/kafka"
 )
 
-// reader is one loop, Run or Poll call: all that it does besides records.
+// reader is one loop, Run or Poll call. It handles everything but the records:
+// callbacks, errors, and the end of the subscription.
 type reader struct {
 	*Subscription
 	ctx   context.Context
 	done  <-chan struct{}
 	id    goroutine.ID
 	frame frame
-	// late is set if Close had finished before the read began.
-	late bool
+	// afterClose is set if Close had finished before the read began.
+	afterClose bool
 	// holding is set by a Poll that returns records.
 	holding bool
 	// free says whether no handler holds a record of the partitions. Only Run sets it.
@@ -41,28 +42,28 @@ const (
 // enter makes the caller the subscription's reader, until exit.
 func (s *Subscription) enter(ctx context.Context) (*reader, error) {
 	c := s.client
-	r := &reader{Subscription: s, ctx: ctx, done: ctx.Done(), id: goroutine.Current(), frame: frame{sub: s}, late: c.port.Result.IsSet()}
+	r := &reader{Subscription: s, ctx: ctx, done: ctx.Done(), id: goroutine.Current(), frame: frame{sub: s}, afterClose: c.port.Result.IsSet()}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if s.reading || s.caller == r.id {
+	if s.reading || s.inCallback == r.id {
 		return nil, fault.ErrBusy
 	}
-	s.reading, s.holder = true, 0
+	s.reading, s.pollHolder = true, 0
 	s.feed.Enter()
 	c.push(r.id, &r.frame)
 	return r, nil
 }
 
-// exit must be deferred. If the subscription is ending, the reader first runs
-// the callbacks that are due, however it was left.
+// exit ends the read, and must be deferred. If the subscription is ending, it
+// first runs the callbacks that are due, also after a break or a panic.
 func (r *reader) exit() {
 	c := r.client
-	defer c.seeThrough(r.ctx, &r.frame)
+	defer c.finishDeferredClose(r.ctx, &r.frame)
 	defer func() {
 		c.mu.Lock()
 		r.reading = false
 		if r.holding {
-			r.holder = r.id
+			r.pollHolder = r.id
 		}
 		r.feed.Leave(r.holding)
 		c.pop(r.id, &r.frame)
@@ -81,38 +82,38 @@ func (r *reader) exit() {
 		r.source.clear()
 	}
 	for ran := phase >= feed.PhaseEnding; ran; {
-		ran, _ = r.callback(true)
+		ran, _ = r.runCallback(true)
 	}
 }
 
-// interrupted reports whether attend has work. It is called for each record.
+// interrupted reports whether handleControl has work. It is called for each record.
 func (r *reader) interrupted() bool {
 	return r.feed.HasControlEvent() || r.source.err != nil || r.done != nil && await.IsClosed(r.done)
 }
 
-// attend runs the callbacks that are due and says how to go on. An error that
+// handleControl runs the callbacks that are due and says how to go on. An error that
 // comes with stepRead does not end the read.
-func (r *reader) attend() (step, error) {
+func (r *reader) handleControl() (step, error) {
 	r.source.report()
 	for {
-		view := r.look()
-		if err := r.ctx.Err(); err != nil && view.Phase == feed.PhaseRunning {
+		state := r.takeState()
+		if err := r.ctx.Err(); err != nil && state.Phase == feed.PhaseRunning {
 			return stepEnd, err
 		}
-		ran, err := r.callback(false)
+		ran, err := r.runCallback(false)
 		switch {
 		case err != nil:
 			return stepRead, err
 		case ran:
 			continue
-		case view.Phase == feed.PhaseEnding && r.ctx.Err() == nil:
+		case state.Phase == feed.PhaseEnding && r.ctx.Err() == nil:
 			return stepWait, nil
-		case r.late:
+		case r.afterClose:
 			return stepEnd, fault.ErrClosed
-		case view.Phase >= feed.PhaseEnding:
+		case state.Phase >= feed.PhaseEnding:
 			return stepEnd, nil
-		case view.Fatal != nil || view.Phase == feed.PhaseStopped:
-			return stepEnd, view.Fatal
+		case state.Fatal != nil || state.Phase == feed.PhaseStopped:
+			return stepEnd, state.Fatal
 		}
 		if err := r.source.takeErr(); err != nil {
 			return stepRead, err
@@ -121,36 +122,37 @@ func (r *reader) attend() (step, error) {
 	}
 }
 
-// look returns the feed's view, and answers its probe.
-func (r *reader) look() feed.State {
-	view := r.feed.TakeState()
-	if view.Probed && (r.busy == nil || !r.busy()) {
+// takeState returns the feed's state, and answers the loop's probe if there is one.
+func (r *reader) takeState() feed.State {
+	state := r.feed.TakeState()
+	if state.Probed && (r.busy == nil || !r.busy()) {
 		r.client.port.Post(events.ReaderAlive{Feed: &r.feed.Feed})
 	}
-	return view
+	return state
 }
 
-// callback runs one callback, if one is due and none is running elsewhere.
-func (r *reader) callback(orphan bool) (ran bool, err error) {
+// runCallback runs one callback, if one is due and none is running elsewhere.
+func (r *reader) runCallback(keepErr bool) (ran bool, err error) {
 	for cb := r.nextCallback(r.free); cb != nil; cb = r.nextCallback(r.free) {
 		r.client.mu.Lock()
-		busy := r.caller != 0
+		busy := r.inCallback != 0
 		claimed := !busy && r.claim(r.id, cb)
 		r.client.mu.Unlock()
 		if busy {
 			break
 		}
 		if claimed {
-			return true, r.call(r.ctx, cb, orphan)
+			return true, r.call(r.ctx, cb, keepErr)
 		}
 	}
 	return false, nil
 }
 
-// settle is attend for a reader that holds nothing, and so can wait for the end.
-func (r *reader) settle() (end bool, err error) {
+// handleControlAndWait handles control events for a reader that holds no record.
+// If the subscription is ending, it stays to run callbacks until the end.
+func (r *reader) handleControlAndWait() (end bool, err error) {
 	for {
-		next, err := r.attend()
+		next, err := r.handleControl()
 		if next != stepWait {
 			return next == stepEnd, err
 		}
@@ -158,13 +160,14 @@ func (r *reader) settle() (end bool, err error) {
 	}
 }
 
-// proceed is settle for a loop. It reports whether the loop goes on.
-func (r *reader) proceed(fail func(error) bool) bool {
-	end, err := r.settle()
+// keepLooping handles control events between the iterations of a loop, and passes
+// an error to fail. It reports whether the loop goes on.
+func (r *reader) keepLooping(fail func(error) bool) bool {
+	end, err := r.handleControlAndWait()
 	return (err == nil || fail(err)) && !end
 }
 
-// idle waits for news, when the reader holds nothing and there is nothing to read.
+// idle sleeps until something changes, when the reader holds nothing and there is nothing to read.
 func (r *reader) idle() {
 	if !r.stopAtEnd() && !r.interrupted() {
 		r.sleep(nil, nil)

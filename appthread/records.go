@@ -2,9 +2,9 @@ package appthread
 
 import "context"
 
-// Records is the loop behind the root package's Records. yield gets a record
-// and nil, and fail an error; either ends the loop by returning false.
-func (s *Subscription) Records(ctx context.Context, yield func(Record, error) bool, fail func(error) bool) {
+// Records is the loop behind the root package's Records. yield gets each record
+// and fail each error; either ends the loop by returning false.
+func (s *Subscription) Records(ctx context.Context, yield func(*Record) bool, fail func(error) bool) {
 	r, err := s.enter(ctx)
 	if err != nil {
 		fail(err)
@@ -22,7 +22,7 @@ func (s *Subscription) Records(ctx context.Context, yield func(Record, error) bo
 		}
 	}()
 	for {
-		if r.interrupted() && !r.proceed(fail) {
+		if r.interrupted() && !r.keepLooping(fail) {
 			return
 		}
 		// next would try the open chunk too, but this saves a call for each record.
@@ -31,7 +31,7 @@ func (s *Subscription) Records(ctx context.Context, yield func(Record, error) bo
 			continue
 		}
 		inBody = true
-		if !yield(rec, nil) {
+		if !yield(&rec) {
 			return
 		}
 		inBody = false

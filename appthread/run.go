@@ -65,10 +65,10 @@ func (d *dispatcher) dispatch() error {
 	for !d.pool.halted.Load() {
 		next := stepRead
 		if d.interrupted() {
-			// Asked first, so that attend sees every callback that the last handler has freed.
+			// Asked first, so that handleControl sees every callback that the last handler has freed.
 			wasIdle := d.pool.idle()
 			var err error
-			next, err = d.attend()
+			next, err = d.handleControl()
 			if err != nil {
 				return err
 			}

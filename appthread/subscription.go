@@ -35,12 +35,12 @@ type Subscription struct {
 	announced map[kafka.TopicPartition]bool
 
 	// Guarded by client.mu.
-	reading bool
-	holder  goroutine.ID // holds a polled batch
-	caller  goroutine.ID // is running a callback
-	orphans []error      // of callbacks whose goroutine has no result of its own
-	ended   verdict
-	heard   bool // Close need not repeat ended
+	reading        bool
+	pollHolder     goroutine.ID // the goroutine that holds a polled batch
+	inCallback     goroutine.ID // the goroutine that is running a callback
+	callbackErrs   []error      // kept for Close or Unsubscribe to return
+	result         closeResult
+	resultReported bool // Unsubscribe has returned the result, so Close leaves it out
 }
 
 // Subscribe starts a subscription, and waits for a broker to answer.
@@ -84,8 +84,8 @@ func (c *Client) releaseEnded() {
 			continue
 		}
 		s.source.clear()
-		errorDue := !s.heard && (s.feed.Result.Err() != nil || len(s.orphans) > 0)
-		if !errorDue && s.caller == 0 && len(s.feed.Callbacks()) == 0 {
+		errorDue := !s.resultReported && (s.feed.Result.Err() != nil || len(s.callbackErrs) > 0)
+		if !errorDue && s.inCallback == 0 && len(s.feed.Callbacks()) == 0 {
 			c.forget(s)
 		}
 	}

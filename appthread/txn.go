@@ -33,7 +33,7 @@ func (c *Client) Transact(ctx context.Context, producer TxnProducer, recs []Reco
 	if _, err := tell(c, func(r none) events.Event { return events.BeginTxn{Reply: r, Spans: spans} }); err != nil {
 		return err
 	}
-	defer c.enclose(ctx, spans)()
+	defer c.enterTxn(ctx, spans)()
 	outcome := events.TxnAborted
 	defer func() {
 		// This fails only after Close, when there is nothing left to rewind.
@@ -75,7 +75,7 @@ func (c *Client) spans(recs []Record) ([]events.TxnSpan, error) {
 	index := map[*lease.Progress]int{}
 	for i := range recs {
 		r := &recs[i]
-		if err := c.vet(r); err != nil {
+		if err := c.checkRecord(r); err != nil {
 			return nil, err
 		}
 		if r.ackOnly && r.lease.Shuffled.Load() {
@@ -103,9 +103,9 @@ func leasesOf(spans []events.TxnSpan) []*lease.Lease {
 	return leases
 }
 
-// enclose makes the transaction a frame of its subscriptions, since a Close or
-// Unsubscribe inside it cannot wait for it. The function sees those through.
-func (c *Client) enclose(ctx context.Context, spans []events.TxnSpan) (leave func()) {
+// enterTxn gives the transaction a frame in each of its subscriptions, because a
+// Close or Unsubscribe inside it cannot wait for it. leave does that waiting.
+func (c *Client) enterTxn(ctx context.Context, spans []events.TxnSpan) (leave func()) {
 	id := goroutine.Current()
 	var frames []*frame
 	c.mu.Lock()
@@ -123,7 +123,7 @@ func (c *Client) enclose(ctx context.Context, spans []events.TxnSpan) (leave fun
 		}
 		c.mu.Unlock()
 		for _, f := range frames {
-			c.seeThrough(ctx, f)
+			c.finishDeferredClose(ctx, f)
 		}
 	}
 }
@@ -149,7 +149,7 @@ func (c *Client) lookUpStored(ctx context.Context, spans []events.TxnSpan) error
 }
 
 // addOffsets takes the group metadata as late as it can, and only while the
-// leases stand: a member that has lost them and joined again must not pass.
+// leases are live: a member that has lost them and joined again must not pass.
 func (c *Client) addOffsets(ctx context.Context, producer TxnProducer, spans []events.TxnSpan) error {
 	if len(spans) == 0 {
 		return nil

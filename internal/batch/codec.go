@@ -41,7 +41,7 @@ func (s *Scratch) decompress(c codec, magic byte, src []byte, offset int64) ([]b
 		return nil, nil, corruptf(offset, "unknown compression type %d", c)
 	}
 	if err == nil {
-		out.settle()
+		out.trim()
 		return out.b, out.buf, nil
 	}
 	out.buf.Release()

@@ -59,7 +59,8 @@ func (d *Decoder) NextBatch(s *Scratch, from int64) (bool, error) {
 	d.CloseBatch()
 	for d.err == nil && d.at < len(d.data) {
 		var opened bool
-		if opened, d.err = d.enter(s, from); opened {
+		opened, d.err = d.enter(s, from)
+		if opened {
 			return true, nil
 		}
 		d.ReleaseBatch()
@@ -144,7 +145,7 @@ func (d *Decoder) enter(s *Scratch, from int64) (bool, error) {
 		return false, corruptf(d.floor, "it is cut short after %d bytes", len(b))
 	}
 	b = b[:f.size]
-	if err = checkCRC(b, f.first); err != nil {
+	if err := checkCRC(b, f.first); err != nil {
 		return false, err
 	}
 	d.size, d.base, d.end, d.epoch, d.from = f.size, f.first, f.end, f.epoch, from
@@ -152,7 +153,8 @@ func (d *Decoder) enter(s *Scratch, from int64) (bool, error) {
 
 	var skip bool
 	if d.txns != nil && s.ReadCommitted && !d.old {
-		if skip, err = d.followTransaction(s, b); err != nil {
+		skip, err = d.followTransaction(s, b)
+		if err != nil {
 			return false, err
 		}
 	}
@@ -213,7 +215,8 @@ func (d *Decoder) openBatch(s *Scratch, b []byte) error {
 	}
 	d.left, d.next = count, d.base
 	d.millis = int64At(b, firstTimeAt)
-	if d.appendTime = attributes&logAppendTimeBit != 0; d.appendTime {
+	d.appendTime = attributes&logAppendTimeBit != 0
+	if d.appendTime {
 		d.millis = int64At(b, maxTimeAt)
 	}
 	return nil

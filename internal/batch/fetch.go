@@ -141,7 +141,8 @@ func (r *fetchReader) partition(p *Partition) {
 		p.Aborted = make([]Aborted, n)
 		for i := range p.Aborted {
 			p.Aborted[i] = Aborted{ProducerID: r.int64(), FirstOffset: r.int64()}
-			if r.skipTags(); r.err != nil {
+			r.skipTags()
+			if r.err != nil {
 				return
 			}
 		}

@@ -49,14 +49,15 @@ func (o *output) moveTo(buf *buffer.Buf) {
 // room returns how many more bytes the limit allows.
 func (o *output) room() int { return o.limit - len(o.b) }
 
-// settle moves the bytes, if need be, to memory that wastes little, since
-// records pin it, and that is pooled only under reuse. b is then not nil.
-func (o *output) settle() {
-	snug := o.b != nil && cap(o.b)-len(o.b) <= len(o.b)/4+smallWaste
+// trim moves the bytes to a smaller block if much of this one is unused, because
+// records keep the whole block alive. Without reuse it also moves them out of
+// pooled memory. Afterwards b is not nil.
+func (o *output) trim() {
+	fits := o.b != nil && cap(o.b)-len(o.b) <= len(o.b)/4+smallWaste
 	switch {
-	case o.reuse && !snug:
+	case o.reuse && !fits:
 		o.moveTo(buffer.Get(len(o.b)))
-	case !o.reuse && (!snug || o.buf != nil):
+	case !o.reuse && (!fits || o.buf != nil):
 		kept := buffer.Alloc(len(o.b))
 		copy(kept, o.b)
 		o.buf.Release()

@@ -182,7 +182,8 @@ func (d *Decoder) headers(s *Scratch, r *Record, b []byte) bool {
 	headers := s.slab[s.used : s.used+n : s.used+n]
 	for i := range headers {
 		h := &headers[i]
-		if v, p = smallVarint(b, p); !fits(v, len(b)-p) {
+		v, p = smallVarint(b, p)
+		if !fits(v, len(b)-p) {
 			return d.malformed("header key")
 		}
 		key := b[p : p+int(v>>1)]
@@ -192,7 +193,8 @@ func (d *Decoder) headers(s *Scratch, r *Record, b []byte) bool {
 			h.Key = s.intern(key, uint(i))
 		}
 
-		switch v, p = smallVarint(b, p+len(key)); {
+		v, p = smallVarint(b, p+len(key))
+		switch {
 		case fits(v, len(b)-p):
 			end := p + int(v>>1)
 			h.Value, p = b[p:end:end], end
@@ -206,7 +208,8 @@ func (d *Decoder) headers(s *Scratch, r *Record, b []byte) bool {
 		return d.malformed("length")
 	}
 	s.used += n
-	if r.Headers = headers; n == 0 {
+	r.Headers = headers
+	if n == 0 {
 		r.Headers = nil
 	}
 	return true

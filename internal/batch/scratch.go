@@ -30,8 +30,8 @@ type Scratch struct {
 	// its Headers only until Recycle. Without it, records live for ever.
 	ReadCommitted, Reuse bool
 
-	slab, resting []Header
-	used          int // how much of slab has been handed out
+	slab, previousSlab []Header
+	used               int // how much of slab has been handed out
 
 	keys   map[string]string
 	recent [recentKeys]string // by position: most records repeat the keys of the last
@@ -58,7 +58,7 @@ func (s *Scratch) Recycle() {
 // that the Headers slices handed out before the previous Rotate are dead.
 func (s *Scratch) Rotate() {
 	if s.Reuse {
-		s.slab, s.resting, s.used = s.resting, s.slab, 0
+		s.slab, s.previousSlab, s.used = s.previousSlab, s.slab, 0
 	}
 }
 

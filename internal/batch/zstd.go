@@ -74,13 +74,15 @@ func zstdMayLackRoom(err error, decoded, room int) bool {
 func zstdBounds(src []byte) (least, most int64, err error) {
 	for {
 		var h zstd.Header
-		if src, err = h.DecodeAndStrip(src); err != nil {
+		src, err = h.DecodeAndStrip(src)
+		if err != nil {
 			return 0, 0, err
 		}
 		var low, high int64
 		skip := uint64(h.SkippableSize)
 		if !h.Skippable {
-			if low, high, src, err = zstdBlocks(src); err != nil {
+			low, high, src, err = zstdBlocks(src)
+			if err != nil {
 				return 0, 0, err
 			}
 			if h.HasCheckSum {
@@ -97,7 +99,8 @@ func zstdBounds(src []byte) (least, most int64, err error) {
 			low, high = int64(h.FrameContentSize), int64(h.FrameContentSize)
 		}
 		least, most = least+low, most+high
-		if src = src[skip:]; len(src) == 0 {
+		src = src[skip:]
+		if len(src) == 0 {
 			return least, most, nil
 		}
 	}

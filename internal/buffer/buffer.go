@@ -45,7 +45,8 @@ func Get(n int) *Buf {
 	} else {
 		class, size := classOf(n)
 		pool := &pools[class]
-		if b, _ = pool.Get().(*Buf); b == nil {
+		b, _ = pool.Get().(*Buf)
+		if b == nil {
 			b = &Buf{whole: Alloc(size), pool: pool}
 		}
 	}

@@ -8,36 +8,36 @@ import (
 	"github.com/kloop/kloop/internal/feed"
 )
 
-type endingKey struct{}
+type callbackEndKey struct{}
 
-// ending tells the loop that a callback is over, once it has returned and every
+// callbackEnd tells the loop that a callback is over, once it has returned and every
 // delay that it asked for has been released.
-type ending struct {
+type callbackEnd struct {
 	port   *events.Port
 	ctx    context.Context    // the callback's
 	cancel context.CancelFunc // of its deadline, if it has one
 
 	mu   sync.Mutex
 	done events.CallbackDone
-	open int
+	open int // the callback itself, and its delays
 }
 
 // DelayRelease keeps the OnRevoked that ctx belongs to open until release, or
 // until the callback's context ends.
 func DelayRelease(ctx context.Context) (release func()) {
-	e, ok := ctx.Value(endingKey{}).(*ending)
+	e, ok := ctx.Value(callbackEndKey{}).(*callbackEnd)
 	if !ok || !e.extend() {
 		return func() {}
 	}
-	stop := context.AfterFunc(e.ctx, func() { e.leave(nil) })
+	stop := context.AfterFunc(e.ctx, func() { e.release(nil) })
 	return func() {
 		if stop() {
-			e.leave(nil)
+			e.release(nil)
 		}
 	}
 }
 
-func (e *ending) extend() bool {
+func (e *callbackEnd) extend() bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.open == 0 || e.done.Callback.Kind != feed.OnRevoked {
@@ -47,13 +47,14 @@ func (e *ending) extend() bool {
 	return true
 }
 
-func (e *ending) leave(err error) {
+func (e *callbackEnd) release(err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if err != nil {
 		e.done.Err = err
 	}
-	if e.open--; e.open > 0 {
+	e.open--
+	if e.open > 0 {
 		return
 	}
 	if e.cancel != nil {
