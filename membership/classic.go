@@ -3,7 +3,6 @@ package membership
 import (
 	"bytes"
 	"cmp"
-	"maps"
 	"slices"
 	"time"
 
@@ -14,48 +13,80 @@ import (
 	"github.com/kloop/kloop/internal/wire"
 )
 
-// classicPhase is a member's place in the round of join and sync.
-type classicPhase uint8
+// phase is a classic member's place in the round of join and sync.
+type phase uint8
 
 const (
-	classicOut       classicPhase = iota // not in the group, and not trying to be
-	classicPreparing                     // a join is wanted
-	classicJoining                       // JoinGroup is in flight
-	classicPlanning                      // the leader waits for metadata, then for its strategy
-	classicSyncing                       // SyncGroup is due or in flight
-	classicStable
-	classicLeaving
+	phaseOut       phase = iota // not in the group, and not trying to be
+	phasePreparing              // a join is wanted
+	phaseJoining                // JoinGroup is in flight
+	phasePlanning               // the leader waits for metadata, then for its strategy
+	phaseSyncing                // SyncGroup is due or in flight
+	phaseStable
+	phaseLeaving
 )
+
+// completing is the time between join and sync, when the coordinator accepts
+// heartbeats but no commits.
+func (p phase) completing() bool { return p == phasePlanning || p == phaseSyncing }
 
 // Classic is a member under the classic protocol, in which the members join in
 // rounds and one of them, the leader, assigns the partitions.
 type Classic struct {
-	cfg   Config
-	phase classicPhase
-	news  News
+	cfg Config
+	out News
+	ownership
 
 	subscribed bool
 	topics     []string // named and matched, sorted; replaced, never changed
-	target     Set      // replaced, never changed
-	held       Set
 
+	phase     phase
+	entry     groupEntry
+	step      step
+	round     joinRound
+	session   session
+	watch     *topicWatch // nil for a follower that has no plan to check
+	planCheck planCheck
+	strategy  strategyRunner
+	health    health
+}
+
+// step is the join, sync or leave that the phase calls for.
+type step struct {
+	inFlight *Request
+	retry    backoff.Timer
+	leaveBy  time.Time // when an unanswered leave is given up
+}
+
+// groupEntry is what the member knows of its entry at the coordinator.
+type groupEntry struct {
 	memberID string
 	// generation is that of the last join, or assign.NoGeneration once lost.
 	generation int32
-	// call is the join, sync or leave whose reply is awaited.
-	call  *Request
-	retry backoff.Timer
+	// joinUnanswered means that a join was sent and none has succeeded since. The
+	// coordinator may have moved on to a generation that is not known here.
+	joinUnanswered bool
+}
 
-	join  classicJoin
-	pulse classicPulse
-	lead  *classicLead // nil for a follower that has no audit due
-	audit classicAudit
-	work  classicWork
+func (e *groupEntry) inGroup() bool { return e.generation != assign.NoGeneration }
 
-	leaveBy time.Time // when an unanswered leave is given up
-	closed  bool
-	failed  bool
-	lastErr error
+// exists reports whether a leave has anything to name. A static member whose
+// join went unanswered has its instance id.
+func (e *groupEntry) exists(static bool) bool { return e.memberID != "" || static && e.joinUnanswered }
+
+// forget notes that the coordinator has no entry for this member.
+func (e *groupEntry) forget() { e.memberID, e.joinUnanswered = "", false }
+
+// missedGeneration reports whether a join's reply shows that the group has been
+// through a generation that may have given this member's partitions to others.
+func (e *groupEntry) missedGeneration(resp *kmsg.JoinGroupResponse) bool {
+	if resp.MemberID != e.memberID {
+		return true
+	}
+	// A group with no leader is run by the broker under KIP-848. Its generations
+	// are member epochs, which skip, and it moves nothing that is still claimed.
+	advance := resp.Generation - e.generation
+	return resp.LeaderID != "" && advance != 0 && advance != 1
 }
 
 var (
@@ -69,13 +100,13 @@ func NewClassic(cfg Config) *Classic {
 	cfg.SessionTimeout = cmp.Or(cfg.SessionTimeout, 45*time.Second)
 	cfg.RebalanceTimeout = cmp.Or(cfg.RebalanceTimeout, 5*time.Minute)
 	cfg.HeartbeatInterval = min(cmp.Or(cfg.HeartbeatInterval, 3*time.Second), cfg.SessionTimeout/3)
-	cfg.UserData = bytes.Clone(cfg.UserData)
-	if cfg.Strategies = slices.Clone(cfg.Strategies); len(cfg.Strategies) == 0 {
+	cfg.UserData, cfg.Strategies = bytes.Clone(cfg.UserData), slices.Clone(cfg.Strategies)
+	if len(cfg.Strategies) == 0 {
 		cfg.Strategies = assign.Default()
 	}
 	return &Classic{
-		cfg: cfg, held: Set{}, generation: assign.NoGeneration,
-		join: classicJoin{previousGeneration: assign.NoGeneration},
+		cfg: cfg, ownership: ownership{held: Set{}},
+		entry: groupEntry{generation: assign.NoGeneration}, round: joinRound{previousGeneration: assign.NoGeneration},
 	}
 }
 
@@ -83,65 +114,67 @@ func NewClassic(cfg Config) *Classic {
 func (c *Classic) Subscribe(s Subscription) {
 	var topics []string
 	if !s.Empty() {
-		topics = classicUnion(s.Topics, s.Matched)
+		topics = sortedUnion(s.Topics, s.Matched)
 	}
-	if c.closed || c.subscribed != s.Empty() && slices.Equal(c.topics, topics) {
+	if c.health.closed || c.subscribed != s.Empty() && slices.Equal(c.topics, topics) {
 		return
 	}
 	c.subscribed, c.topics = !s.Empty(), topics
-	c.join.objected = false
-	c.setTarget(c.wanted(c.target))
+	c.round.rejectedAssignment = false
+	c.setTarget(c.target.inTopics(topics))
 	// A round that is under way runs to its end, where the change is noticed.
-	if c.phase == classicStable || c.phase == classicPreparing {
-		c.rejoin()
+	if c.phase == phaseStable || c.phase == phasePreparing {
+		c.rejoin(reasonSubscription, afterRevoking)
 	}
-	c.reconcile()
+	c.joinOrLeave()
 }
 
 // Announced implements Member.
 func (c *Classic) Announced() bool {
 	if !c.subscribed {
-		return c.phase == classicOut
+		return c.phase == phaseOut
 	}
-	return c.inGroup() && slices.Equal(c.join.announced, c.topics) && slices.Equal(c.join.topics, c.topics)
+	return c.entry.inGroup() && slices.Equal(c.round.acceptedTopics, c.topics) && slices.Equal(c.round.sentTopics, c.topics)
 }
-
-// Target implements Member.
-func (c *Classic) Target() Set { return c.target }
-
-// Hold implements Member.
-func (c *Classic) Hold(p Partition) { c.held[p] = struct{}{} }
 
 // Release implements Member.
 func (c *Classic) Release(p Partition) {
 	delete(c.held, p)
-	c.reconcile()
+	c.joinOrLeave()
 }
 
 // Tick implements Member.
 func (c *Classic) Tick(now time.Time) {
 	c.checkSession(now)
-	c.checkLead(now)
+	if c.watch.takeRefresh(now) {
+		c.out.Refresh = true
+	}
+	if reason, when := c.watch.needsRebalance(now, c.phase); reason != "" {
+		c.rejoin(reason, when)
+	}
+	c.joinOrLeave()
 	c.checkLeave(now)
-	c.reconcile()
-	c.dispatch(now)
+	c.runStrategy(now)
+	c.health.noteState(now, c.state())
 }
 
 // Next implements Member.
 func (c *Classic) Next(now time.Time, lane wire.Lane) *Request {
 	c.Tick(now)
 	switch {
-	case lane == wire.LaneCoordinator && c.phase == classicLeaving:
+	case lane == wire.LaneCoordinator && c.phase == phaseLeaving:
 		return c.nextLeave(now)
-	case lane == wire.LaneCoordinator:
-		if req := c.nextHeartbeat(now); req != nil {
-			return req
-		}
-		return c.nextAudit(now)
-	case lane == wire.LaneJoin && c.mayJoin(now) && c.join.offered:
-		return c.nextJoin(now)
-	case lane == wire.LaneJoin && c.phase == classicSyncing && c.call == nil:
-		return c.nextSync(now)
+	case lane == wire.LaneCoordinator && c.entry.inGroup() && c.session.isDue(now, c.phase):
+		return c.session.nextHeartbeat(now, &c.cfg, c.entry, c.phase)
+	case lane == wire.LaneCoordinator && c.phase == phaseStable && c.watch.hasCounts():
+		return c.planCheck.next(now, c.cfg.Group)
+	case lane == wire.LaneJoin && c.mayJoin(now) && c.round.offerIsCurrent:
+		c.step.inFlight = c.round.joinRequest(now, &c.cfg, c.entry, c.topics, c.owned())
+		c.phase, c.entry.joinUnanswered = phaseJoining, true
+		return c.step.inFlight
+	case lane == wire.LaneJoin && c.phase == phaseSyncing && c.step.inFlight == nil:
+		c.step.inFlight = c.round.syncRequest(now, &c.cfg, c.entry, c.watch)
+		return c.step.inFlight
 	default:
 		return nil
 	}
@@ -155,13 +188,12 @@ func (c *Classic) Handle(now time.Time, req *Request, reply wire.Reply) {
 	// A reply that sat unread while the process was paused must not revive the session.
 	c.checkSession(now)
 	switch req {
-	case c.pulse.call:
-		c.pulse.call = nil
+	case c.session.inFlight:
 		c.handleHeartbeat(now, req, reply)
-	case c.audit.call:
-		c.handleAudit(now, reply)
-	case c.call:
-		c.call = nil
+	case c.planCheck.inFlight:
+		c.handlePlanCheck(now, reply)
+	case c.step.inFlight:
+		c.step.inFlight = nil
 		switch req.Req.(type) {
 		case *kmsg.JoinGroupRequest:
 			c.handleJoin(now, req, reply)
@@ -176,131 +208,91 @@ func (c *Classic) Handle(now time.Time, req *Request, reply wire.Reply) {
 
 // Wake implements Member.
 func (c *Classic) Wake(alarm *backoff.Alarm) {
-	if c.phase == classicPreparing || c.phase == classicLeaving {
-		alarm.Add(c.retry.At())
+	if c.phase == phasePreparing || c.phase == phaseLeaving {
+		alarm.Add(c.step.retry.At())
 	}
-	if c.phase == classicLeaving {
-		alarm.Add(c.leaveBy)
+	if c.phase == phaseLeaving {
+		alarm.Add(c.step.leaveBy)
 	}
-	if c.work.running && !c.failed {
-		alarm.Add(c.work.deadline)
+	if c.strategy.running && !c.health.failed {
+		alarm.Add(c.strategy.deadline)
 	}
-	if c.mayAudit() {
-		alarm.Add(c.audit.retry.At())
+	if c.planCheck.triesLeft > 0 && c.phase == phaseStable {
+		alarm.Add(c.planCheck.retry.At())
 	}
-	c.wakePulse(alarm)
-	c.wakeLead(alarm)
+	if c.entry.inGroup() {
+		alarm.Add(c.sessionEnd())
+		c.session.wake(alarm, c.phase)
+	}
+	c.watch.wake(alarm, c.phase)
 }
 
 // TakeNews implements Member.
-func (c *Classic) TakeNews() News {
-	news := c.news
-	c.news = News{}
-	return news
-}
+func (c *Classic) TakeNews() News { return c.out.take(&c.ownership) }
 
 // Identity implements Member. Until a rejoin is answered it keeps the old
-// generation, at which the coordinator still takes commits.
+// generation, at which the coordinator still accepts commits.
 func (c *Classic) Identity() (Identity, bool) {
-	if !c.inGroup() {
+	if !c.entry.inGroup() {
 		return Identity{}, false
 	}
-	return Identity{MemberID: c.memberID, InstanceID: c.cfg.InstanceID, Epoch: c.generation}, true
+	return Identity{MemberID: c.entry.memberID, InstanceID: c.cfg.InstanceID, Epoch: c.entry.generation}, true
 }
 
 // Settled implements Member. A member hears of a cooperative rebalance's second
 // round only by heartbeat, so it waits for one.
 func (c *Classic) Settled(time.Time) bool {
-	return c.phase == classicStable && c.pulse.calm && c.audit.tries == 0 && (c.lead == nil || c.lead.content())
+	return c.phase == phaseStable && c.session.sawStableGroup && c.planCheck.triesLeft == 0 && c.watch.expectsNoRebalance()
 }
 
 // Status implements Member.
 func (c *Classic) Status() Status {
 	status := Status{
-		State: c.state(), Classic: true, MemberID: c.memberID, Epoch: c.generation,
-		LastHeartbeat: c.pulse.accepted, Err: c.lastErr,
+		State: c.state(), ReconcilingSince: c.health.reconcilingSince, Classic: true,
+		MemberID: c.entry.memberID, Epoch: c.entry.generation, LastHeartbeat: c.session.lastAccepted, Err: c.health.err,
 	}
-	if c.inGroup() {
-		status.Leader = c.lead != nil && c.lead.elected
-		status.Assignor = c.join.strategy.Name()
+	if c.entry.inGroup() {
+		status.Leader = c.watch != nil && c.watch.role == roleLeader
+		status.Assignor = c.round.strategy.Name()
 	}
 	return status
 }
 
 func (c *Classic) state() State {
 	switch {
-	case c.closed && c.phase == classicOut:
+	case c.health.closed && c.phase == phaseOut:
 		return StateClosed
-	case c.failed && !c.closed:
+	case c.health.failed && !c.health.closed:
 		return StateFailed
-	case c.phase == classicOut:
+	case c.phase == phaseOut:
 		return StateIdle
-	case c.phase == classicLeaving:
+	case c.phase == phaseLeaving:
 		return StateLeaving
-	case !c.inGroup():
+	case !c.entry.inGroup():
 		return StateJoining
-	case c.phase == classicStable:
+	case c.phase == phaseStable:
 		return StateStable
 	default:
 		return StateReconciling
 	}
 }
 
-// reconcile starts a join or a leave when what is wanted calls for one.
-func (c *Classic) reconcile() {
-	if c.phase != classicOut && c.phase != classicLeaving && !c.subscribed && len(c.held) == 0 {
-		c.depart(true)
+// joinOrLeave starts a join or a leave if the subscription calls for one.
+func (c *Classic) joinOrLeave() {
+	if c.phase != phaseOut && c.phase != phaseLeaving && !c.subscribed && len(c.held) == 0 {
+		c.depart(phaseLeaving)
 	}
-	if c.phase == classicLeaving && c.call == nil && !c.registered() {
-		c.phase = classicOut
-		c.retry.Reset()
+	if c.phase == phaseLeaving && c.step.inFlight == nil && !c.entry.exists(c.cfg.static()) {
+		c.phase = phaseOut
+		c.step.retry.Reset()
 	}
-	if c.phase == classicOut && c.subscribed && !c.closed && !c.failed {
-		c.rejoinNow()
-	}
-}
-
-func (c *Classic) inGroup() bool { return c.generation != assign.NoGeneration }
-
-func (c *Classic) owning() bool { return len(c.held) > 0 || len(c.target) > 0 }
-
-func (c *Classic) static() bool { return c.cfg.InstanceID != "" }
-
-func (c *Classic) instanceID() *string {
-	if !c.static() {
-		return nil
-	}
-	return new(c.cfg.InstanceID)
-}
-
-func (c *Classic) setTarget(target Set) {
-	if !maps.Equal(c.target, target) {
-		c.target, c.news.Retarget = target, true
+	if c.phase == phaseOut && c.subscribed && !c.health.closed && !c.health.failed {
+		c.rejoin("the consumer has subscribed", atOnce)
 	}
 }
 
-// wanted is the part of a set that the subscription covers.
-func (c *Classic) wanted(set Set) Set {
-	kept := Set{}
-	for p := range set {
-		if _, found := slices.BinarySearch(c.topics, p.Topic); found {
-			kept[p] = struct{}{}
-		}
-	}
-	return kept
-}
-
-func classicUnion(a, b []string) []string {
+func sortedUnion(a, b []string) []string {
 	union := slices.Concat(a, b)
 	slices.Sort(union)
 	return slices.Compact(union)
-}
-
-func classicSubset(part, whole Set) bool {
-	for p := range part {
-		if _, ok := whole[p]; !ok {
-			return false
-		}
-	}
-	return true
 }

@@ -13,152 +13,154 @@ import (
 )
 
 var (
-	errClassicReply   = errors.New("the coordinator's reply makes no sense")
-	errClassicSilence = errors.New("no contact with the group's coordinator")
-	errClassicMissed  = errors.New("the group rebalanced without this member")
+	errBadReply        = errors.New("the coordinator's reply makes no sense")
+	errNoContact       = errors.New("no contact with the group's coordinator")
+	errMissedRebalance = errors.New("the group rebalanced without this member")
 )
 
-// classicReaction is what an error calls for, besides a later try.
-type classicReaction uint8
+// reaction is what an error calls for, besides a later try.
+type reaction uint8
 
 const (
-	classicRetry      classicReaction = iota
-	classicRediscover                 // find the coordinator again
-	classicReport                     // tell the readers
-	classicOutdated                   // the partitions are lost
-	classicEvicted                    // so is the member id
-	classicFenced                     // another process has the instance id
-	classicFatal
+	reactRetry      reaction = iota
+	reactRediscover          // find the coordinator again
+	reactReport              // tell the readers
+	reactOutdated            // the partitions are lost
+	reactEvicted             // so is the member id
+	reactFenced              // another process has the instance id
+	reactFatal
 )
 
-func classicReactionTo(err error) classicReaction {
+func (r reaction) onlyRetries() bool { return r == reactRetry || r == reactRediscover }
+
+func reactionTo(err error) reaction {
 	if _, transport := errors.AsType[*fault.Broker](err); transport {
 		if errors.Is(err, sarama.ErrUnsupportedVersion) {
-			return classicFatal
+			return reactFatal
 		}
-		return classicRediscover // the driver reports those that need a decision
+		return reactRediscover // the driver reports those that need a decision
 	}
 	code, _ := errors.AsType[sarama.KError](err)
 	switch code { //nolint:exhaustive // the rest are unexpected here
 	case sarama.ErrOffsetsLoadInProgress, sarama.ErrRebalanceInProgress, sarama.ErrMemberIdRequired,
 		sarama.ErrRequestTimedOut, sarama.ErrNetworkException:
-		return classicRetry
+		return reactRetry
 	case sarama.ErrNotCoordinatorForConsumer, sarama.ErrConsumerCoordinatorNotAvailable:
-		return classicRediscover
+		return reactRediscover
 	case sarama.ErrIllegalGeneration:
-		return classicOutdated
+		return reactOutdated
 	case sarama.ErrUnknownMemberId, sarama.ErrGroupIDNotFound:
-		return classicEvicted
+		return reactEvicted
 	case sarama.ErrFencedInstancedId:
-		return classicFenced
+		return reactFenced
 	case sarama.ErrGroupAuthorizationFailed, sarama.ErrInconsistentGroupProtocol, sarama.ErrInvalidGroupId,
 		sarama.ErrInvalidSessionTimeout, sarama.ErrGroupMaxSizeReached, sarama.ErrInvalidRequest,
 		sarama.ErrUnsupportedVersion:
-		return classicFatal
+		return reactFatal
 	default:
-		return classicReport
+		return reactReport
 	}
 }
 
-// classicResponse unpacks a reply. With an error code it returns the response too.
-func classicResponse[R kmsg.Response](reply wire.Reply, code func(R) int16) (R, error) {
+// unpack returns a reply's response and error. An error code comes with both.
+func unpack[R kmsg.Response](reply wire.Reply, code func(R) int16) (R, error) {
 	resp, ok := reply.Resp.(R)
 	switch {
 	case reply.Err != nil:
 		return resp, reply.Err
 	case !ok:
-		return resp, errClassicReply
+		return resp, errBadReply
 	default:
 		return resp, fault.Code(code(resp), nil)
 	}
 }
 
-// refused reacts to a join, sync or heartbeat that failed. Its caller has
+// handleError reacts to a join, sync or heartbeat that failed. Its caller has
 // scheduled the next try.
-func (c *Classic) refused(request string, cause error) {
-	err := c.explain(request, cause)
-	reaction := classicReactionTo(cause)
-	if reaction == classicEvicted && c.memberID == "" {
+func (c *Classic) handleError(request string, cause error) {
+	err := explain(&c.cfg, c.round.offer, request, cause)
+	reaction := reactionTo(cause)
+	if reaction == reactEvicted && c.entry.memberID == "" {
 		// With no id to forget, joining afresh is no cure.
-		reaction = classicReport
+		reaction = reactReport
 		if errors.Is(cause, sarama.ErrUnknownMemberId) {
-			reaction = classicRetry // a new member that waited too long for the others
+			reaction = reactRetry // a new member that waited too long for the others
 		}
 	}
 	switch reaction {
-	case classicRetry:
+	case reactRetry:
 		if !errors.Is(cause, sarama.ErrRebalanceInProgress) {
-			c.lastErr = err
+			c.health.err = err
 		}
-	case classicRediscover:
-		c.lastErr, c.news.Rediscover = err, true
-	case classicReport:
+	case reactRediscover:
+		c.health.err, c.out.Rediscover = err, true
+	case reactReport:
 		c.report(err)
-	case classicOutdated, classicEvicted:
+	case reactOutdated, reactEvicted:
 		c.lose(err)
-		c.rejoinNow()
-		if reaction == classicEvicted {
-			c.forget()
+		c.rejoin(failureReason(request, cause), atOnce)
+		if reaction == reactEvicted {
+			c.entry.forget()
 		}
-	case classicFenced:
-		c.forget() // a leave could only hit the other process
+	case reactFenced:
+		c.entry.forget() // a leave could only hit the other process
 		c.fail(err)
-	case classicFatal:
+	case reactFatal:
 		c.fail(err)
 	}
 }
 
 // explain adds what the classic protocol's bare error codes leave unsaid.
-func (c *Classic) explain(request string, err error) error {
+func explain(cfg *Config, offer *assign.Offer, request string, err error) error {
 	var hint string
 	switch {
-	case errors.Is(err, sarama.ErrUnsupportedVersion) && c.static():
-		hint = fmt.Sprintf(" (static membership needs JoinGroup v%d, from Kafka 2.3)", classicJoinStatic)
+	case errors.Is(err, sarama.ErrUnsupportedVersion) && cfg.static():
+		hint = fmt.Sprintf(" (static membership needs JoinGroup v%d, from Kafka 2.3)", joinWithInstanceID)
 	case errors.Is(err, sarama.ErrFencedInstancedId):
-		hint = fmt.Sprintf(" (another consumer uses instance id %q)", c.cfg.InstanceID)
-	case errors.Is(err, sarama.ErrInconsistentGroupProtocol) && c.join.offer != nil:
-		hint = fmt.Sprintf(" (this member offers %q)", c.join.offer.Names())
+		hint = fmt.Sprintf(" (another consumer uses instance id %q)", cfg.InstanceID)
+	case errors.Is(err, sarama.ErrInconsistentGroupProtocol) && offer != nil:
+		hint = fmt.Sprintf(" (this member offers %q)", offer.Names())
 	case errors.Is(err, sarama.ErrInvalidSessionTimeout):
-		hint = fmt.Sprintf(" (this member asks for %v)", c.cfg.SessionTimeout)
+		hint = fmt.Sprintf(" (this member asks for %v)", cfg.SessionTimeout)
 	}
-	return fmt.Errorf("group %s: %s%s: %w", c.cfg.Group, request, hint, err)
+	return fmt.Errorf("group %s: %s%s: %w", cfg.Group, request, hint, err)
 }
 
 // report tells the readers of an error once, however often it repeats.
 func (c *Classic) report(err error) {
-	if c.lastErr == nil || c.lastErr.Error() != err.Error() {
-		c.news.Report = err
+	if c.health.err == nil || c.health.err.Error() != err.Error() {
+		c.out.Report = err
 	}
-	c.lastErr = err
+	c.health.err = err
 }
 
 // lose gives up the partitions with no revocation.
 func (c *Classic) lose(err error) {
-	if c.inGroup() {
-		c.news.Lost = err
+	if c.entry.inGroup() {
+		c.out.Lost = err
 	}
-	c.lastErr = err
-	c.standDown()
+	c.health.err = err
+	c.leaveGeneration()
 }
 
 // fail ends the member. A dynamic one leaves, so that the group need not wait
 // for its session to end.
 func (c *Classic) fail(err error) {
-	c.failed, c.lastErr, c.news.Fatal = true, err, err
+	c.health.failed, c.health.err, c.out.Fatal = true, err, err
 	if errors.Is(err, sarama.ErrGroupAuthorizationFailed) || errors.Is(err, sarama.ErrUnsupportedVersion) {
-		c.forget() // a leave would be refused too
+		c.entry.forget() // a leave would be refused too
 	}
-	c.depart(!c.static())
+	if c.cfg.static() {
+		c.depart(phaseOut)
+	} else {
+		c.depart(phaseLeaving)
+	}
 }
 
-// standDown drops all that came with the generation.
-func (c *Classic) standDown() {
-	c.generation, c.lead = assign.NoGeneration, nil
-	c.pulse = classicPulse{accepted: c.pulse.accepted}
-	c.news.Confirmed = false
-	c.setTarget(nil)
-	clear(c.held)
+// leaveGeneration drops all that came with the generation.
+func (c *Classic) leaveGeneration() {
+	c.entry.generation, c.watch = assign.NoGeneration, nil
+	c.session = session{lastAccepted: c.session.lastAccepted}
+	c.out.Confirmed = false
+	c.disown()
 }
-
-// forget notes that the coordinator has no entry for this member.
-func (c *Classic) forget() { c.memberID, c.join.unanswered = "", false }

@@ -12,160 +12,158 @@ import (
 	"github.com/kloop/kloop/internal/wire"
 )
 
-const classicHeartbeatMax = 4
+// memberCheck is how far a check of the membership has come. A refused commit
+// starts one, and waits for its outcome.
+type memberCheck uint8
 
-// classicPulse is the state of the heartbeats and of the session that they keep.
-type classicPulse struct {
-	call  *Request // the heartbeat whose reply is awaited
-	due   time.Time
-	retry backoff.Timer
-	// contact is when the last request that renewed the session was sent. The
+const (
+	checkNone   memberCheck = iota
+	checkWanted             // it needs a heartbeat
+	checkSent
+)
+
+// session is a classic member's heartbeats, and the session that they keep alive.
+// They go on while a join waits, since only they can show that the coordinator
+// has died meanwhile.
+type session struct {
+	inFlight *Request
+	due      time.Time
+	retry    backoff.Timer
+	// renewed is when the last request that renewed the session was sent. The
 	// coordinator got it later, so the session here never outlasts the one there.
-	contact  time.Time
-	accepted time.Time
+	renewed      time.Time
+	lastAccepted time.Time
 
-	// calm: a heartbeat sent at calmFrom or later found no rebalance.
-	calm     bool
-	calmFrom time.Time
+	// sawStableGroup is set once a heartbeat sent from stableFrom on finds no rebalance.
+	sawStableGroup bool
+	stableFrom     time.Time
+	// joinDoneAt is when a heartbeat first showed that the awaited join has completed.
+	joinDoneAt time.Time
 
-	// doubted: a refused commit waits for Confirmed.
-	doubted bool
-	// probe: no heartbeat has been sent since the doubt. Probes back off, so that
-	// a commit that is refused again and again does not spin.
-	probe  bool
-	probes backoff.Timer
+	check memberCheck
+	// checkRetry keeps a commit that is refused again and again from spinning.
+	checkRetry backoff.Timer
 }
 
-// restart follows a join or sync that succeeded. A heartbeat still in flight
-// asks about the time before it.
-func (p *classicPulse) restart(sent time.Time) {
-	p.call = nil
-	p.retry.Reset()
-	p.touch(sent)
+// restart follows a join or sync that succeeded, which counts as a heartbeat. A
+// heartbeat that is still in flight asks about the time before it.
+func (s *session) restart(sent time.Time) {
+	s.inFlight, s.joinDoneAt = nil, time.Time{}
+	s.renew(sent)
 }
 
-func (p *classicPulse) touch(sent time.Time) {
-	if sent.After(p.contact) {
-		p.contact = sent
+func (s *session) renew(sent time.Time) {
+	s.retry.Reset()
+	if sent.After(s.renewed) {
+		s.renewed = sent
 	}
 }
 
-func (p *classicPulse) synced(now time.Time, interval time.Duration) {
-	p.accepted, p.due = now, now.Add(interval) // a sync stands for the first heartbeat
-	p.calm, p.calmFrom = false, p.due
-	p.doubted, p.probe = false, false
-	p.probes.Reset()
+func (s *session) synced(now time.Time, interval time.Duration) {
+	s.lastAccepted, s.due = now, now.Add(interval)
+	s.sawStableGroup, s.stableFrom = false, s.due
+	s.check = checkNone
+	s.checkRetry.Reset()
+}
+
+func (s *session) wantsCheck(p phase) bool { return s.check == checkWanted && !p.completing() }
+
+func (s *session) isDue(now time.Time, p phase) bool {
+	return s.inFlight == nil && (!now.Before(s.due) || s.wantsCheck(p) && s.checkRetry.Due(now))
+}
+
+func (s *session) wake(alarm *backoff.Alarm, p phase) {
+	if s.inFlight != nil {
+		return
+	}
+	alarm.Add(s.due)
+	if s.wantsCheck(p) {
+		alarm.Add(s.checkRetry.At())
+	}
+}
+
+func (s *session) nextHeartbeat(now time.Time, cfg *Config, entry groupEntry, p phase) *Request {
+	if s.wantsCheck(p) {
+		s.check = checkSent
+		s.checkRetry.Fail(now)
+	}
+	req := kmsg.NewPtrHeartbeatRequest()
+	req.Group, req.InstanceID = cfg.Group, nullable(cfg.InstanceID)
+	req.MemberID, req.Generation = entry.memberID, entry.generation
+	s.due = now.Add(cfg.HeartbeatInterval)
+	s.inFlight = &Request{Call: wire.Call{Req: req, MaxVersion: 4}, sent: now}
+	return s.inFlight
 }
 
 // Doubt implements Member.
 func (c *Classic) Doubt(id Identity) {
-	current, ok := c.Identity()
+	current, inGroup := c.Identity()
 	switch {
-	case !ok: // Lost has been reported, and the next sync confirms
-	case id != current && !c.completing():
-		c.news.Confirmed = true
+	case !inGroup: // Lost has been reported, and the next sync confirms
+	case id != current && !c.phase.completing():
+		c.out.Confirmed = true
 	default:
-		c.pulse.doubted, c.pulse.probe = true, true
+		c.session.check = checkWanted
 	}
 }
 
-// completing is the time between join and sync, when the coordinator takes
-// heartbeats but no commit.
-func (c *Classic) completing() bool { return c.phase == classicPlanning || c.phase == classicSyncing }
-
-// beating reports whether heartbeats are needed. A join that waits keeps the
-// member alive, but tells it nothing, which matters only if it has partitions.
-func (c *Classic) beating() bool {
-	return c.inGroup() && (c.phase != classicJoining || c.owning() || c.pulse.doubted)
-}
-
-func (c *Classic) probing() bool { return c.pulse.probe && !c.completing() }
-
-// sessionEnd is when the member must take its partitions for lost; zero if it
-// has none to lose and is joining anyway.
+// sessionEnd is when the member must give its partitions up as lost. It is zero
+// if the member has none to lose and is joining anyway.
 func (c *Classic) sessionEnd() time.Time {
-	if !c.inGroup() || c.phase != classicStable && !c.owning() {
+	if !c.entry.inGroup() || c.phase != phaseStable && !c.ownsAny() {
 		return time.Time{}
 	}
-	return c.pulse.contact.Add(c.cfg.SessionTimeout)
+	return c.session.renewed.Add(c.cfg.SessionTimeout)
 }
 
 func (c *Classic) checkSession(now time.Time) {
 	if end := c.sessionEnd(); end.IsZero() || now.Before(end) {
 		return
 	}
-	// The id is kept. With it the coordinator replaces no twin and keeps no ghost.
-	c.lose(fmt.Errorf("%w for %v", errClassicSilence, c.cfg.SessionTimeout))
-	c.news.Rediscover = true
-	if c.phase != classicJoining {
-		c.rejoinNow()
+	// The member id is kept. A join without it would leave a dead entry behind, or
+	// fence another process that has taken over the instance id.
+	c.lose(fmt.Errorf("%w for %v", errNoContact, c.cfg.SessionTimeout))
+	c.out.Rediscover = true
+	if c.phase != phaseJoining {
+		c.rejoin("the session has timed out", atOnce)
 	}
-}
-
-func (c *Classic) wakePulse(alarm *backoff.Alarm) {
-	alarm.Add(c.sessionEnd())
-	if !c.beating() || c.pulse.call != nil {
-		return
-	}
-	alarm.Add(c.pulse.due)
-	if c.probing() {
-		alarm.Add(c.pulse.probes.At())
-	}
-}
-
-func (c *Classic) nextHeartbeat(now time.Time) *Request {
-	p := &c.pulse
-	early := c.probing() && p.probes.Due(now)
-	if !c.beating() || p.call != nil || now.Before(p.due) && !early {
-		return nil
-	}
-	if c.probing() {
-		p.probe = false
-		p.probes.Fail(now)
-	}
-	req := kmsg.NewPtrHeartbeatRequest()
-	req.Group, req.MemberID, req.InstanceID = c.cfg.Group, c.memberID, c.instanceID()
-	req.Generation = c.generation
-	p.due = now.Add(c.cfg.HeartbeatInterval)
-	p.call = &Request{Call: wire.Call{Req: req, MaxVersion: classicHeartbeatMax}, sent: now}
-	return p.call
 }
 
 func (c *Classic) handleHeartbeat(now time.Time, req *Request, reply wire.Reply) {
-	p := &c.pulse
-	_, err := classicResponse(reply, func(r *kmsg.HeartbeatResponse) int16 { return r.ErrorCode })
+	s := &c.session
+	s.inFlight = nil
+	_, err := unpack(reply, func(r *kmsg.HeartbeatResponse) int16 { return r.ErrorCode })
 	switch {
 	case err == nil:
-		c.heartbeatAccepted(now, req)
-		p.calm = p.calm || !req.sent.Before(p.calmFrom)
-	case errors.Is(err, sarama.ErrRebalanceInProgress):
-		c.heartbeatAccepted(now, req)
-		// In the other phases this is the rebalance that the member is part of.
-		if c.phase == classicStable {
-			c.rejoin()
-		}
-		c.join.urgent = c.phase == classicPreparing
-	case errors.Is(err, sarama.ErrIllegalGeneration) && c.join.unanswered:
+		s.sawStableGroup = s.sawStableGroup || !req.sent.Before(s.stableFrom)
+	case errors.Is(err, sarama.ErrRebalanceInProgress) && c.phase == phaseStable:
+		c.rejoin("the group is rebalancing", atOnce)
+	case errors.Is(err, sarama.ErrRebalanceInProgress): // the rebalance that the member is part of
+		c.round.urgent = c.phase == phasePreparing
+	case errors.Is(err, sarama.ErrIllegalGeneration) && c.entry.joinUnanswered:
 		// The join has completed, and its reply is on the way or was lost. This
 		// renews no session, so a member that never learns the generation times out.
-	default:
-		p.retry.Fail(now)
-		if p.retry.At().Before(p.due) || !p.due.After(now) {
-			p.due = p.retry.At()
+		if s.joinDoneAt.IsZero() {
+			s.joinDoneAt = now
 		}
-		c.refused("Heartbeat", err)
+		if now.Sub(s.joinDoneAt) > c.cfg.SessionTimeout/2 {
+			s.joinDoneAt, c.out.JoinLost = time.Time{}, true
+		}
+		return
+	default:
+		s.retry.Fail(now)
+		if s.retry.At().Before(s.due) || !s.due.After(now) {
+			s.due = s.retry.At()
+		}
+		c.handleError("Heartbeat", err)
+		return
 	}
-}
-
-func (c *Classic) heartbeatAccepted(now time.Time, req *Request) {
-	p := &c.pulse
-	p.touch(req.sent)
-	p.retry.Reset()
-	p.accepted = now
-	if !c.join.unanswered {
-		c.lastErr = nil
+	s.renew(req.sent)
+	s.lastAccepted = now
+	if !c.entry.joinUnanswered {
+		c.health.err = nil
 	}
-	if p.doubted && !p.probe && !c.completing() {
-		p.doubted, c.news.Confirmed = false, true
+	if s.check == checkSent && !c.phase.completing() {
+		s.check, c.out.Confirmed = checkNone, true
 	}
 }

@@ -3,8 +3,7 @@ package membership
 import (
 	"errors"
 	"fmt"
-	"maps"
-	"math"
+	"os"
 	"slices"
 	"time"
 
@@ -16,235 +15,231 @@ import (
 )
 
 const (
-	classicProtocolType = "consumer"
+	protocolType = "consumer"
 
-	classicJoinStatic = 5 // the JoinGroup version that has instance ids
-	classicJoinSkip   = 9 // the one that has SkipAssignment, and the highest in use
-	classicSyncMax    = 5
+	joinWithInstanceID     = 5 // versions of JoinGroup
+	joinWithSkipAssignment = 9
+
+	reasonSubscription = "the subscription has changed"
 )
 
-// classicJoin is what a member keeps from one round to the next.
-type classicJoin struct {
-	offer *assign.Offer
-	// offered: the offer was made for the coming join.
-	offered bool
-	// urgent: the group may be waiting, so a cooperative join does not wait for
-	// revocations.
-	urgent bool
-	// unanswered: a join was sent and none has succeeded since, so the
-	// coordinator may have moved on to a generation that is not known here.
-	unanswered bool
-	// objected: the member has joined again over an assignment that it could not
-	// accept. It does so once, lest a faulty leader keep the group rebalancing.
-	objected bool
+// urgency says whether a cooperative member joins while it is still revoking.
+type urgency bool
 
-	topics    []string // sent with the last join
-	claimed   Set      // the same
-	announced []string // sent with the last join that succeeded
-	strategy  assign.Strategy
+const (
+	afterRevoking urgency = false
+	atOnce        urgency = true // the group may be waiting
+)
+
+// joinRound is what a member sends in a round, and what it keeps for the next.
+type joinRound struct {
+	offer          *assign.Offer
+	offerIsCurrent bool // it was made for the coming join
+	urgent         urgency
+	reason         string // for the broker's log (KIP-800)
+	// rejectedAssignment means that the member has joined again because it could
+	// not accept its assignment. It does so only once, so that a faulty leader
+	// cannot keep the group rebalancing.
+	rejectedAssignment bool
+
+	sentTopics     []string // in the last join
+	sentOwned      Set
+	acceptedTopics []string // in the last join that succeeded
+	strategy       assign.Strategy
 
 	previous           assign.Assignment
 	previousGeneration int32
 }
 
-func (c *Classic) cooperative() bool { return c.join.offer != nil && c.join.offer.Cooperative }
+func (r *joinRound) cooperative() bool { return r.offer != nil && r.offer.Cooperative }
 
-// rejoin drops the round that is under way, and asks for a join once nothing is
-// being revoked.
-func (c *Classic) rejoin() {
-	c.phase, c.call = classicPreparing, nil
-	c.join.offered = false
-	c.work.round++
-	if !c.cooperative() {
+func (r *joinRound) joinRequest(now time.Time, cfg *Config, entry groupEntry, topics []string, owned Set) *Request {
+	r.sentTopics, r.sentOwned, r.urgent = topics, owned, afterRevoking
+	subscription := assign.Subscription{
+		Topics: topics, Rack: cfg.Rack, UserData: cfg.UserData,
+		Owned: assign.Partitions{}, Generation: assign.NoGeneration,
+		Previous: r.previous, PreviousGeneration: r.previousGeneration,
+	}
+	for p := range owned {
+		subscription.Owned[p.Topic] = append(subscription.Owned[p.Topic], p.Index)
+	}
+	// A follower's join starts a rebalance only if its metadata has changed. An
+	// eager member owns nothing, so it leaves the generation out, and a restart then
+	// sends the same bytes. A member that rejects its assignment needs different ones.
+	if r.cooperative() || r.rejectedAssignment {
+		subscription.Generation = entry.generation
+	}
+
+	req := kmsg.NewPtrJoinGroupRequest()
+	req.Group, req.MemberID, req.InstanceID = cfg.Group, entry.memberID, nullable(cfg.InstanceID)
+	req.SessionTimeoutMillis, req.RebalanceTimeoutMillis = millis(cfg.SessionTimeout), millis(cfg.RebalanceTimeout)
+	req.ProtocolType, req.Protocols, req.Reason = protocolType, r.offer.Protocols(subscription), new(r.reason)
+	call := wire.Call{Req: req, MinVersion: 1, MaxVersion: joinWithSkipAssignment, Wait: cfg.roundTimeout()}
+	if cfg.static() {
+		call.MinVersion = joinWithInstanceID
+	}
+	return &Request{Call: call, Joining: entry.memberID == "", sent: now}
+}
+
+// syncRequest gets no extra time to wait for the leader. If it times out, it is sent again.
+func (r *joinRound) syncRequest(now time.Time, cfg *Config, entry groupEntry, watch *topicWatch) *Request {
+	req := kmsg.NewPtrSyncGroupRequest()
+	req.Group, req.InstanceID = cfg.Group, nullable(cfg.InstanceID)
+	req.MemberID, req.Generation = entry.memberID, entry.generation
+	req.ProtocolType, req.Protocol = new(protocolType), new(r.strategy.Name())
+	if watch != nil && watch.plan != nil {
+		req.GroupAssignment = watch.plan.Assignments
+	}
+	return &Request{Call: wire.Call{Req: req, MaxVersion: 5}, sent: now}
+}
+
+// rejoin drops the round that is under way, and asks for a join.
+func (c *Classic) rejoin(reason string, when urgency) {
+	c.phase, c.step.inFlight = phasePreparing, nil
+	c.round.offerIsCurrent, c.round.reason, c.round.urgent = false, reason, c.round.urgent || when
+	c.strategy.round++
+	if !c.round.cooperative() {
 		c.setTarget(nil)
 	}
 }
 
-func (c *Classic) rejoinNow() {
-	c.rejoin()
-	c.join.urgent = true
-}
-
 func (c *Classic) mayJoin(now time.Time) bool {
-	if c.phase != classicPreparing || !c.subscribed || !c.retry.Due(now) {
+	if c.phase != phasePreparing || !c.subscribed || !c.step.retry.Due(now) {
 		return false
 	}
-	return c.cooperative() && c.join.urgent || classicSubset(c.held, c.target)
+	return c.round.cooperative() && c.round.urgent == atOnce || c.held.subsetOf(c.target)
 }
-
-func (c *Classic) nextJoin(now time.Time) *Request {
-	// The target counts as owned: the driver may take it up while the join waits.
-	claimed := Set{}
-	maps.Copy(claimed, c.held)
-	maps.Copy(claimed, c.target)
-
-	req := kmsg.NewPtrJoinGroupRequest()
-	req.Group, req.MemberID, req.InstanceID = c.cfg.Group, c.memberID, c.instanceID()
-	req.SessionTimeoutMillis = classicMillis(c.cfg.SessionTimeout)
-	req.RebalanceTimeoutMillis = classicMillis(c.cfg.RebalanceTimeout)
-	req.ProtocolType = classicProtocolType
-	req.Protocols = c.join.offer.Protocols(c.standing(claimed))
-
-	call := wire.Call{Req: req, MinVersion: 1, MaxVersion: classicJoinSkip, Wait: c.roundTime()}
-	if c.static() {
-		call.MinVersion = classicJoinStatic
-	}
-	c.phase = classicJoining
-	c.join.topics, c.join.claimed = c.topics, claimed
-	c.join.urgent, c.join.unanswered = false, true
-	c.call = &Request{Call: call, Joining: c.memberID == "", sent: now}
-	return c.call
-}
-
-func (c *Classic) standing(claimed Set) assign.Standing {
-	standing := assign.Standing{
-		Topics: c.topics, Rack: c.cfg.Rack, UserData: c.cfg.UserData,
-		Owned: assign.Partitions{}, Generation: assign.NoGeneration,
-		Previous: c.join.previous, PreviousGeneration: c.join.previousGeneration,
-	}
-	for p := range claimed {
-		standing.Owned[p.Topic] = append(standing.Owned[p.Topic], p.Index)
-	}
-	// A follower's join starts a rebalance only if its metadata has changed. An
-	// eager member owns nothing to date, so it leaves the generation out, and a
-	// restart then sends the same bytes; an objection has to send different ones.
-	if c.cooperative() || c.join.objected {
-		standing.Generation = c.generation
-	}
-	return standing
-}
-
-// roundTime is how long the coordinator may wait for the other members.
-func (c *Classic) roundTime() time.Duration { return max(c.cfg.RebalanceTimeout, c.cfg.SessionTimeout) }
 
 func (c *Classic) handleJoin(now time.Time, req *Request, reply wire.Reply) {
-	resp, err := classicResponse(reply, func(r *kmsg.JoinGroupResponse) int16 { return r.ErrorCode })
-	issued := (err == nil || errors.Is(err, sarama.ErrMemberIdRequired)) && resp.MemberID != ""
+	resp, err := unpack(reply, func(r *kmsg.JoinGroupResponse) int16 { return r.ErrorCode })
+	gotID := (err == nil || errors.Is(err, sarama.ErrMemberIdRequired)) && resp.MemberID != ""
 	switch {
-	case c.phase == classicLeaving:
-		if issued {
-			c.memberID = resp.MemberID
+	case c.phase == phaseLeaving:
+		if gotID {
+			c.entry.memberID = resp.MemberID
 		}
-	case err == nil && issued && resp.Generation >= 0:
-		c.joined(now, req, resp, reply.Version)
+	case err == nil && gotID && resp.Generation >= 0:
+		c.enterGeneration(now, req, resp, reply.Version)
 	case err == nil:
-		c.roundFailed(now, "JoinGroup", errClassicReply)
-	case issued && req.Joining:
-		c.memberID = resp.MemberID
-		c.phase, c.join.urgent = classicPreparing, true
-		if !slices.Equal(c.join.topics, c.topics) {
-			c.rejoin()
+		c.failRound(now, "JoinGroup", errBadReply)
+	case gotID && req.Joining:
+		c.entry.memberID = resp.MemberID
+		c.phase, c.round.urgent = phasePreparing, atOnce
+		if !slices.Equal(c.round.sentTopics, c.topics) {
+			c.rejoin(reasonSubscription, atOnce)
 		}
 	default:
-		c.roundFailed(now, "JoinGroup", err)
+		c.failRound(now, "JoinGroup", err)
 	}
 }
 
-func (c *Classic) joined(now time.Time, req *Request, resp *kmsg.JoinGroupResponse, version int16) {
-	if c.owning() && c.missed(resp) {
-		c.lose(fmt.Errorf("%w: it went from generation %d to %d", errClassicMissed, c.generation, resp.Generation))
+func (c *Classic) enterGeneration(now time.Time, req *Request, resp *kmsg.JoinGroupResponse, version int16) {
+	if c.ownsAny() && c.entry.missedGeneration(resp) {
+		c.lose(fmt.Errorf("%w: it went from generation %d to %d", errMissedRebalance, c.entry.generation, resp.Generation))
 	}
-	c.memberID, c.generation = resp.MemberID, resp.Generation
+	c.entry = groupEntry{memberID: resp.MemberID, generation: resp.Generation}
 	var name string
 	if resp.Protocol != nil {
 		name = *resp.Protocol
 	}
-	strategy, ok := c.join.offer.Strategy(name)
+	strategy, ok := c.round.offer.Strategy(name)
 	if !ok {
 		c.fail(fmt.Errorf("%w: the group chose strategy %q, and this member offers %q",
-			sarama.ErrInconsistentGroupProtocol, name, c.join.offer.Names()))
+			sarama.ErrInconsistentGroupProtocol, name, c.round.offer.Names()))
 		return
 	}
-	c.join.strategy, c.join.announced, c.join.unanswered = strategy, c.join.topics, false
-	c.pulse.restart(req.sent)
-	if !c.owning() {
-		c.pulse.due = now.Add(c.cfg.HeartbeatInterval)
+	c.round.strategy, c.round.acceptedTopics = strategy, c.round.sentTopics
+	c.session.restart(req.sent)
+	if !c.ownsAny() {
+		c.session.due = now.Add(c.cfg.HeartbeatInterval)
 	}
-	c.phase = classicSyncing
-	c.planAudit(req, resp, version)
-	c.takeRole(now, resp, req.Joining && c.static() && version < classicJoinSkip)
-}
 
-// missed reports whether the group has been through a generation that may have
-// given this member's partitions to others.
-func (c *Classic) missed(resp *kmsg.JoinGroupResponse) bool {
-	if resp.MemberID != c.memberID {
-		return true
+	restarted := req.Joining && c.cfg.static()
+	c.planCheck.schedule(resp, version, restarted)
+	c.phase = phaseSyncing
+	switch {
+	case resp.LeaderID == resp.MemberID:
+		c.watch = newLeaderWatch(now, &c.cfg, c.round.sentTopics, resp, c.watch)
+		if !resp.SkipAssignment {
+			c.phase = phasePlanning
+		}
+	case restarted && version < joinWithSkipAssignment:
+		c.watch = newTopicWatch(now, roleMaybeLeader, c.round.sentTopics, c.watch)
+	case c.planCheck.triesLeft > 0:
+		c.watch = newTopicWatch(now, roleChecker, c.round.sentTopics, c.watch)
+	default:
+		c.watch = nil
 	}
-	// A group with no leader is run by the broker under KIP-848. Its generations
-	// are member epochs, which skip, and it moves nothing that is still claimed.
-	step := resp.Generation - c.generation
-	return resp.LeaderID != "" && step != 0 && step != 1
-}
-
-func (c *Classic) nextSync(now time.Time) *Request {
-	req := kmsg.NewPtrSyncGroupRequest()
-	req.Group, req.MemberID, req.InstanceID = c.cfg.Group, c.memberID, c.instanceID()
-	req.Generation = c.generation
-	req.ProtocolType, req.Protocol = new(classicProtocolType), new(c.join.strategy.Name())
-	if c.lead != nil && c.lead.plan != nil {
-		req.GroupAssignment = c.lead.plan.Assignments
-	}
-	c.call = &Request{Call: wire.Call{Req: req, MaxVersion: classicSyncMax, Wait: c.roundTime()}, sent: now}
-	return c.call
 }
 
 func (c *Classic) handleSync(now time.Time, req *Request, reply wire.Reply) {
-	resp, err := classicResponse(reply, func(r *kmsg.SyncGroupResponse) int16 { return r.ErrorCode })
+	resp, err := unpack(reply, func(r *kmsg.SyncGroupResponse) int16 { return r.ErrorCode })
+	if errors.Is(err, os.ErrDeadlineExceeded) && c.session.lastAccepted.After(req.sent) {
+		return // The coordinator is alive, so the request was lost or the leader is slow. Next repeats it.
+	}
 	if err != nil {
-		c.roundFailed(now, "SyncGroup", err)
+		c.failRound(now, "SyncGroup", err)
 		return
 	}
-	c.phase, c.lastErr, c.news.Confirmed = classicStable, nil, true
-	c.retry.Reset()
-	c.pulse.restart(req.sent)
-	c.pulse.synced(now, c.cfg.HeartbeatInterval)
-	if c.lead != nil {
-		c.lead.followUp = now.Add(c.cfg.SessionTimeout)
+	c.phase, c.health.err, c.out.Confirmed = phaseStable, nil, true
+	c.step.retry.Reset()
+	c.session.restart(req.sent)
+	c.session.synced(now, c.cfg.HeartbeatInterval)
+	if c.watch != nil {
+		c.watch.secondRoundBy = now.Add(c.cfg.SessionTimeout)
 	}
 
 	assignment, err := assign.DecodeAssignment(resp.MemberAssignment)
-	c.join.previous, c.join.previousGeneration = assignment, c.generation
+	c.round.previous, c.round.previousGeneration = assignment, c.entry.generation
 	if err != nil {
-		c.report(c.explain("SyncGroup", err))
-	} else if c.join.strategy.Listens() {
-		c.work.notice = classicNotice(c.join.strategy, assignment, c.generation)
+		c.report(explain(&c.cfg, c.round.offer, "SyncGroup", err))
+	} else {
+		c.strategy.queueOnAssignment(c.round.strategy, assignment, c.entry.generation)
 	}
-	c.adopt(assignment.Partitions, err == nil)
+	target, reason := c.round.accept(assignment.Partitions, err == nil, c.topics)
+	if reason != "" {
+		c.rejoin(reason, afterRevoking)
+	}
+	if reason == "" || c.round.cooperative() {
+		c.setTarget(target)
+	}
 }
 
-// adopt makes an assignment the target, and decides whether another round is needed.
-func (c *Classic) adopt(partitions assign.Partitions, readable bool) {
+// accept returns the part of an assignment that the topics cover, and the reason
+// for another round if one is needed.
+func (r *joinRound) accept(partitions assign.Partitions, readable bool, topics []string) (target Set, reason string) {
 	given := Set{}
 	for topic, indexes := range partitions {
 		for _, index := range indexes {
 			given[Partition{Topic: topic, Index: index}] = struct{}{}
 		}
 	}
-	target := c.wanted(given)
-	again := !slices.Equal(c.join.topics, c.topics) || !classicSubset(c.join.claimed, given)
+	target = given.inTopics(topics)
+	if readable && len(target) == len(given) {
+		r.rejectedAssignment = false
+	}
 	switch {
-	case readable && len(target) == len(given):
-		c.join.objected = false
-	case !again && !c.join.objected:
+	case !slices.Equal(r.sentTopics, topics):
+		return target, reasonSubscription
+	case !r.sentOwned.subsetOf(given):
+		return target, "partitions have been revoked, and need a new owner"
+	case (!readable || len(target) < len(given)) && !r.rejectedAssignment:
 		// A static member that restarts with fewer topics is handed its old share.
-		c.join.objected, again = true, true
-	}
-	if again {
-		c.rejoin()
-	}
-	if !again || c.cooperative() {
-		c.setTarget(target)
+		r.rejectedAssignment = true
+		return target, "the assignment does not fit the subscription"
+	default:
+		return target, ""
 	}
 }
 
-// roundFailed deals with a join or a sync that did not succeed.
-func (c *Classic) roundFailed(now time.Time, request string, err error) {
-	c.retry.Fail(now)
-	c.rejoinNow()
-	c.refused(request, err)
+// failRound deals with a join or a sync that did not succeed.
+func (c *Classic) failRound(now time.Time, request string, err error) {
+	c.step.retry.Fail(now)
+	c.rejoin(failureReason(request, err), atOnce)
+	c.handleError(request, err)
 }
 
-func classicMillis(d time.Duration) int32 {
-	return int32(min(d.Milliseconds(), math.MaxInt32)) //nolint:gosec // capped
+// failureReason keeps within the 255 characters that a reason may have.
+func failureReason(request string, err error) string {
+	return fmt.Sprintf("%s failed: %.200s", request, err)
 }

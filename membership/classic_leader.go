@@ -1,6 +1,7 @@
 package membership
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -10,135 +11,141 @@ import (
 	"github.com/kloop/kloop/internal/backoff"
 )
 
-// classicRefreshEvery is how often a leader asks again for metadata that has not come.
-const classicRefreshEvery = time.Second
+// refreshEvery is how often a leader asks again for metadata that has not come.
+const refreshEvery = time.Second
 
-// classicLead is what a leader knows in one generation.
-type classicLead struct {
-	// elected is false for a member that only watches: for good (lasting) in case
-	// it is the leader, or else until its audit is over.
-	elected, lasting bool
+// role is why a member watches topics.
+type role uint8
 
-	members []assign.Member
-	topics  []string // of the whole group, sorted
+const (
+	roleLeader role = iota
+	// roleMaybeLeader is a static member that has restarted. A broker without
+	// SkipAssignment tells even the leader that it is a follower, and then nobody
+	// else watches the topics.
+	roleMaybeLeader
+	// roleChecker watches only until its planCheck is over.
+	roleChecker
+)
 
-	// counts is what the assignment rests on; nil until fresh metadata comes.
-	counts map[string]int32
-	// since is the time before which metadata is too old to count.
-	since     time.Time
+// topicWatch follows the partition counts of some topics for one generation. The
+// leader plans from them, and a change calls for a rebalance. Its methods accept
+// nil, which watches nothing.
+type topicWatch struct {
+	role   role
+	topics []string // sorted; for the leader, those of the whole group
+
+	// counts is what the assignment rests on. It is nil until fresh metadata comes.
+	counts    map[string]int32
+	freshFrom time.Time // metadata that was asked for earlier is too old
 	refreshAt time.Time
-	// changed: the topics are no longer as counts has them.
-	changed bool
+	changed   bool // the topics are no longer as counts has them
 
-	planBy     time.Time
-	last, plan *assign.Plan
-	// followUp is when the second round of a cooperative rebalance is overdue.
-	followUp time.Time
+	members        []assign.Member
+	planBy         time.Time
+	lastPlan, plan *assign.Plan
+	secondRoundBy  time.Time // of a cooperative rebalance
 }
 
-func (l *classicLead) withholding() bool { return l.plan != nil && l.plan.Withheld }
-
-// content reports whether the leader expects no further rebalance.
-func (l *classicLead) content() bool { return l.counts != nil && !l.changed && !l.withholding() }
-
-// takeRole starts the leader's work after a join. Brokers without SkipAssignment
-// tell a static leader that restarts that it is a follower, and then nobody
-// watches the topics; so a member that is unsure watches its own.
-func (c *Classic) takeRole(now time.Time, resp *kmsg.JoinGroupResponse, unsure bool) {
-	before := c.lead
-	c.lead = nil
-	elected := resp.LeaderID == resp.MemberID
-	if !elected && !unsure && c.audit.tries == 0 {
-		return
-	}
-	l := &classicLead{elected: elected, lasting: elected || unsure, since: now, planBy: now.Add(c.roundTime())}
-	topics := slices.Clone(c.join.topics)
-	if elected {
-		l.members = assign.DecodeMembers(resp.Members)
-	}
-	for _, m := range l.members {
-		topics = append(topics, m.Topics...)
-	}
-	if l.topics = classicUnion(topics, nil); len(l.topics) == 0 {
-		l.counts = map[string]int32{}
+func newTopicWatch(now time.Time, role role, topics []string, before *topicWatch) *topicWatch {
+	w := &topicWatch{role: role, topics: topics, freshFrom: now}
+	if len(topics) == 0 {
+		w.counts = map[string]int32{}
 	}
 	if before != nil {
-		if l.last = before.plan; l.last == nil {
-			l.last = before.last
-		}
+		w.lastPlan = cmp.Or(before.plan, before.lastPlan)
 	}
-	c.lead = l
-	if elected && !resp.SkipAssignment {
-		c.phase = classicPlanning
+	return w
+}
+
+func newLeaderWatch(now time.Time, cfg *Config, own []string, resp *kmsg.JoinGroupResponse, before *topicWatch) *topicWatch {
+	members := assign.DecodeMembers(resp.Members)
+	var topics []string
+	for _, m := range members {
+		topics = append(topics, m.Topics...)
+	}
+	w := newTopicWatch(now, roleLeader, sortedUnion(own, topics), before)
+	w.members, w.planBy = members, now.Add(cfg.roundTimeout())
+	return w
+}
+
+func (w *topicWatch) hasCounts() bool { return w != nil && w.counts != nil }
+
+func (w *topicWatch) awaitsSecondRound() bool { return w.plan != nil && w.plan.Withheld }
+
+func (w *topicWatch) expectsNoRebalance() bool {
+	return w == nil || w.hasCounts() && !w.changed && !w.awaitsSecondRound()
+}
+
+// takeRefresh reports whether it is time to ask for metadata, and schedules the next time.
+func (w *topicWatch) takeRefresh(now time.Time) bool {
+	if w == nil || w.hasCounts() || now.Before(w.refreshAt) {
+		return false
+	}
+	w.refreshAt = now.Add(refreshEvery)
+	return true
+}
+
+// needsRebalance returns the reason for a new round, or "".
+func (w *topicWatch) needsRebalance(now time.Time, p phase) (string, urgency) {
+	switch {
+	case w == nil:
+	case p == phasePlanning && !w.hasCounts() && !now.Before(w.planBy):
+		return "the leader got no metadata in time", atOnce
+	case p == phaseStable && w.changed:
+		return "the partitions of a topic have changed", afterRevoking
+	case p == phaseStable && w.awaitsSecondRound() && !now.Before(w.secondRoundBy):
+		// This happens when the claim was left by a process that has died.
+		return "the owner of a revoked partition has not joined again", afterRevoking
+	}
+	return "", afterRevoking
+}
+
+func (w *topicWatch) wake(alarm *backoff.Alarm, p phase) {
+	if w == nil {
+		return
+	}
+	if !w.hasCounts() {
+		alarm.Add(w.refreshAt)
+	}
+	if p == phasePlanning {
+		alarm.Add(w.planBy)
+	}
+	if p == phaseStable && w.awaitsSecondRound() {
+		alarm.Add(w.secondRoundBy)
 	}
 }
 
 // Watched implements Leader.
 func (c *Classic) Watched() []string {
-	if c.lead == nil {
+	switch {
+	case c.watch == nil:
 		return c.topics
+	case slices.Equal(c.round.sentTopics, c.topics):
+		return c.watch.topics
+	default:
+		return sortedUnion(c.watch.topics, c.topics)
 	}
-	if slices.Equal(c.join.topics, c.topics) {
-		return c.lead.topics
-	}
-	return classicUnion(c.lead.topics, c.topics)
 }
 
 // Metadata implements Leader.
 func (c *Classic) Metadata(asked time.Time, covered []string, partitions map[string]int32) {
-	l := c.lead
-	if l == nil || asked.Before(l.since) {
+	w := c.watch
+	if w == nil || asked.Before(w.freshFrom) {
 		return
 	}
-	counts := make(map[string]int32, len(l.topics))
+	counts := make(map[string]int32, len(w.topics))
 	for _, topic := range covered {
-		if _, watched := slices.BinarySearch(l.topics, topic); watched {
+		if _, watched := slices.BinarySearch(w.topics, topic); watched {
 			counts[topic] = max(partitions[topic], 0)
 		}
 	}
-	if l.counts == nil {
-		if len(counts) == len(l.topics) {
-			l.counts, l.since = counts, asked
+	if !w.hasCounts() {
+		if len(counts) == len(w.topics) {
+			w.counts, w.freshFrom = counts, asked
 		}
 		return
 	}
 	for topic, count := range counts {
-		l.changed = l.changed || count != l.counts[topic]
-	}
-}
-
-func (c *Classic) checkLead(now time.Time) {
-	l := c.lead
-	if l == nil {
-		return
-	}
-	if l.counts == nil && !now.Before(l.refreshAt) {
-		l.refreshAt, c.news.Refresh = now.Add(classicRefreshEvery), true
-	}
-	switch {
-	case c.phase == classicPlanning && l.counts == nil && !now.Before(l.planBy):
-		c.rejoinNow() // the coordinator has given this round up
-	case c.phase != classicStable:
-	case l.changed:
-		c.rejoin()
-	case l.withholding() && !now.Before(l.followUp):
-		// The owner has not come back, as when its claim was left by a dead process.
-		c.rejoin()
-	}
-}
-
-func (c *Classic) wakeLead(alarm *backoff.Alarm) {
-	l := c.lead
-	if l == nil {
-		return
-	}
-	if l.counts == nil {
-		alarm.Add(l.refreshAt)
-	}
-	if c.phase == classicPlanning {
-		alarm.Add(l.planBy)
-	}
-	if c.phase == classicStable && l.withholding() {
-		alarm.Add(l.followUp)
+		w.changed = w.changed || count != w.counts[topic]
 	}
 }

@@ -9,97 +9,89 @@ import (
 	"github.com/kloop/kloop/internal/wire"
 )
 
-const (
-	classicLeaveStatic = 3 // the LeaveGroup version that has instance ids
-	classicLeaveMax    = 5
-)
+// leaveWithInstanceID is the first version of LeaveGroup that has instance ids.
+const leaveWithInstanceID = 3
 
 // Close implements Member. A leave that has already begun goes on, whatever the mode.
 func (c *Classic) Close(mode kafka.LeaveMode) {
-	c.closed = true
-	if c.phase != classicLeaving {
-		c.depart(mode == kafka.LeaveAlways || mode == kafka.LeaveDefault && !c.static())
+	c.health.closed = true
+	switch {
+	case c.phase == phaseLeaving:
+	case mode == kafka.LeaveAlways, mode == kafka.LeaveDefault && !c.cfg.static():
+		c.depart(phaseLeaving)
+	default:
+		c.depart(phaseOut)
 	}
-	c.reconcile()
+	c.joinOrLeave()
 }
 
-// depart takes the member out of the group, by a leave or in silence.
-func (c *Classic) depart(leave bool) {
-	c.standDown()
-	c.work.round++
-	c.retry.Reset()
-	c.phase, c.leaveBy = classicOut, time.Time{}
-	if leave {
-		c.phase = classicLeaving
-	}
-	// A join with a known id cannot outlive the leave: in either order the
-	// coordinator ends up without the id. One that asks for an id is awaited.
-	if !leave || c.call != nil && !c.call.Joining {
-		c.call = nil
+// depart takes the member out of the group: to phaseLeaving, which sends a leave,
+// or straight to phaseOut.
+func (c *Classic) depart(to phase) {
+	c.leaveGeneration()
+	c.strategy.round++
+	c.step.retry.Reset()
+	c.phase, c.step.leaveBy = to, time.Time{}
+	// Only a join that asks for a member id is awaited. One with a known id cannot
+	// outlive the leave: in either order, the coordinator ends up without the id.
+	if to == phaseOut || c.step.inFlight != nil && !c.step.inFlight.Joining {
+		c.step.inFlight = nil
 	}
 }
-
-// registered reports whether a leave has anything to name. A static member
-// whose join went unanswered has its instance id.
-func (c *Classic) registered() bool { return c.memberID != "" || c.static() && c.join.unanswered }
 
 // checkLeave gives a leave up once the coordinator has ended the session by itself.
 func (c *Classic) checkLeave(now time.Time) {
-	c.reconcile()
 	switch {
-	case c.phase != classicLeaving || c.call != nil && c.call.Joining:
-	case c.leaveBy.IsZero():
-		c.leaveBy = now.Add(c.cfg.SessionTimeout)
-	case !now.Before(c.leaveBy):
-		c.call = nil
-		c.forget()
+	case c.phase != phaseLeaving || c.step.inFlight != nil && c.step.inFlight.Joining:
+	case c.step.leaveBy.IsZero():
+		c.step.leaveBy = now.Add(c.cfg.SessionTimeout)
+	case !now.Before(c.step.leaveBy):
+		c.step.inFlight = nil
+		c.entry.forget()
+		c.joinOrLeave()
 	}
 }
 
 func (c *Classic) nextLeave(now time.Time) *Request {
-	if c.call != nil || !c.retry.Due(now) {
+	if c.step.inFlight != nil || !c.step.retry.Due(now) {
 		return nil
 	}
-	req := kmsg.NewPtrLeaveGroupRequest()
-	req.Group, req.MemberID = c.cfg.Group, c.memberID
-	req.Members = []kmsg.LeaveGroupRequestMember{{MemberID: c.memberID, InstanceID: c.instanceID()}}
-	call := wire.Call{Req: req, MaxVersion: classicLeaveMax}
-	if c.memberID == "" {
-		call.MinVersion = classicLeaveStatic
+	reason := "the consumer has unsubscribed"
+	if c.health.closed {
+		reason = "the consumer is closing"
+	} else if c.health.failed {
+		reason = "the consumer has failed"
 	}
-	c.call = &Request{Call: call, sent: now}
-	return c.call
+	req := kmsg.NewPtrLeaveGroupRequest()
+	req.Group, req.MemberID = c.cfg.Group, c.entry.memberID
+	req.Members = []kmsg.LeaveGroupRequestMember{{MemberID: c.entry.memberID, InstanceID: nullable(c.cfg.InstanceID), Reason: &reason}}
+	call := wire.Call{Req: req, MaxVersion: 5}
+	if c.entry.memberID == "" {
+		call.MinVersion = leaveWithInstanceID
+	}
+	c.step.inFlight = &Request{Call: call, sent: now}
+	return c.step.inFlight
 }
 
 func (c *Classic) handleLeave(now time.Time, reply wire.Reply) {
-	_, err := classicResponse(reply, func(r *kmsg.LeaveGroupResponse) int16 {
+	_, err := unpack(reply, func(r *kmsg.LeaveGroupResponse) int16 {
 		if r.ErrorCode == 0 && len(r.Members) > 0 {
 			return r.Members[0].ErrorCode
 		}
 		return r.ErrorCode
 	})
-	if err != nil {
-		switch reaction := classicReactionTo(err); {
-		case reaction == classicEvicted || reaction == classicFenced:
-			err = nil // the member is gone already
-		case (reaction == classicRetry || reaction == classicRediscover) && !wire.Permanent(err):
-			c.news.Rediscover = c.news.Rediscover || reaction == classicRediscover
-			c.retry.Fail(now)
-			c.noteLeave(err)
-			return
-		}
-	}
-	c.noteLeave(err)
-	c.forget()
-}
-
-// noteLeave shows how the leave went, unless that would hide why the member failed.
-func (c *Classic) noteLeave(err error) {
+	reaction := reactionTo(err)
 	switch {
-	case c.failed:
-	case err == nil:
-		c.lastErr = nil
+	case c.health.failed: // keep the error that says why
+	case err == nil, reaction == reactEvicted, reaction == reactFenced: // the member is gone
+		c.health.err = nil
 	default:
-		c.lastErr = c.explain("LeaveGroup", err)
+		c.health.err = explain(&c.cfg, c.round.offer, "LeaveGroup", err)
 	}
+	if err != nil && reaction.onlyRetries() && !wire.Permanent(err) {
+		c.out.Rediscover = c.out.Rediscover || reaction == reactRediscover
+		c.step.retry.Fail(now)
+		return
+	}
+	c.entry.forget()
 }

@@ -32,7 +32,7 @@ func TestClassicJoinsWithTheIDItIsGiven(t *testing.T) {
 	s.pass(classicRebalance) // a slow member holds the join, and no session runs out meanwhile
 	s.follow(second, 7)
 	sync := s.sync()
-	require.GreaterOrEqual(t, sync.Wait, classicRebalance)
+	require.Zero(t, sync.Wait, "a sync that is lost must not cost a rebalance timeout")
 	s.grant(sync, "a", 1, 0, 1, -4)
 	require.Equal(t, membership.News{Retarget: true, Confirmed: true}, s.TakeNews())
 	require.Equal(t, []string{"a/0", "a/1"}, s.target())

@@ -12,14 +12,6 @@ import (
 )
 
 const (
-	// defaultInterval stands until the coordinator gives its own.
-	defaultInterval = 5 * time.Second
-	// After a join or a new epoch a member may be owed partitions that another is
-	// still giving up, and only a heartbeat can bring them. So for one and a
-	// quarter intervals it asks eagerRate times as often: 19 extra heartbeats.
-	eagerRate  = 16
-	eagerFloor = 25 * time.Millisecond
-
 	epochJoin   = 0
 	epochLeave  = -1
 	epochStatic = -2 // leave, but keep the partitions reserved
@@ -27,159 +19,143 @@ const (
 
 var errSessionLapsed = errors.New("no heartbeat was accepted for a whole session timeout")
 
+// registration says whether the coordinator has an entry for the member.
+type registration uint8
+
+const (
+	unregistered  registration = iota
+	registered                 // or may be, since a join was sent
+	blocked                    // an old entry refuses the join, so a leave comes first
+	deregistering              // a leave has been tried, and not answered yet
+)
+
 // Consumer is a member under KIP-848, where the broker assigns.
 type Consumer struct {
 	cfg Config
+	out News
+	ownership
 
-	sub Subscription
-	// version counts subscriptions; announced is the last one that was accepted.
-	version, announced int
-	hadPattern         bool
-
+	sub          Subscription
 	epoch        int32
-	target, held Set
-	reported     Set // owned, as the last request that said so had it
-	ownedChanged bool
+	registration registration
+	heartbeats   heartbeatSchedule
+	report       report
+	refused      refusedJoins
+	check        settleCheck
+	leaveMode    kafka.LeaveMode
+	health       health
+}
 
-	// present is set while the coordinator may have the member.
-	present bool
-	// evict asks for a leave before the next join, which the member's own old
-	// entry has refused since refusedSince.
-	evict        bool
-	refusedSince time.Time
-	// leaving is set from the first try at a leave until it is answered.
-	leaving bool
+// report is what the coordinator has been told. A heartbeat repeats it only when
+// something has changed.
+type report struct {
+	// version counts subscriptions, and accepted is the last that the coordinator took.
+	version, accepted int
+	hadPattern        bool
+	owned             Set
+	ownedMayDiffer    bool
+	// resend is set after any failure. Only a full request gets an assignment
+	// again whose reply was lost.
+	resend bool
+}
 
-	flight *heartbeat
-	// full is set after any failure: only a full request is forgiven a lost reply.
-	full       bool
-	doubted    bool
-	interval   time.Duration
-	lastSent   time.Time
-	lastOK     time.Time // when the last accepted heartbeat was sent
-	eagerUntil time.Time
-	retry      backoff.Timer
-	check      settleCheck
-
-	closing bool
-	mode    kafka.LeaveMode
-	failed  bool
-	err     error
-	news    News
+// refusedJoins counts the joins in a row that an old entry has refused.
+type refusedJoins struct {
+	count int
+	since time.Time
 }
 
 // NewConsumer returns a member with no subscription.
 func NewConsumer(cfg Config) *Consumer {
-	return &Consumer{cfg: cfg, held: Set{}, interval: defaultInterval}
+	return &Consumer{cfg: cfg, ownership: ownership{held: Set{}}, heartbeats: heartbeatSchedule{interval: defaultInterval}}
 }
 
 // Subscribe implements Member.
 func (m *Consumer) Subscribe(sub Subscription) {
 	if !slices.Equal(sub.Topics, m.sub.Topics) || sub.Pattern != m.sub.Pattern {
 		m.sub = sub
-		m.version++
-		m.retry.Reset()
+		m.report.version++
+		m.heartbeats.retry.Reset()
 	}
 }
 
 // Announced implements Member.
 func (m *Consumer) Announced() bool {
-	if m.wantsOut() {
-		return !m.present
+	if m.wantsToLeave() {
+		return m.registration == unregistered
 	}
-	return m.epoch > epochJoin && m.announced == m.version
+	return m.inGroup() && m.report.accepted == m.report.version
 }
 
-func (m *Consumer) wantsOut() bool { return m.closing || m.failed || m.sub.Empty() }
+func (m *Consumer) inGroup() bool { return m.epoch > epochJoin }
 
-// Target implements Member.
-func (m *Consumer) Target() Set { return m.target }
-
-// Hold implements Member.
-func (m *Consumer) Hold(p Partition) { m.held[p] = struct{}{} }
+func (m *Consumer) wantsToLeave() bool { return m.health.closed || m.health.failed || m.sub.Empty() }
 
 // Release implements Member.
 func (m *Consumer) Release(p Partition) {
 	delete(m.held, p)
-	m.ownedChanged = true
-}
-
-// owned is the target and all that is still being given up. A partition that is
-// left out is released at once.
-func (m *Consumer) owned() Set {
-	owned := make(Set, len(m.target))
-	maps.Copy(owned, m.target)
-	maps.Copy(owned, m.held)
-	return owned
+	m.report.ownedMayDiffer = true
 }
 
 // Tick implements Member.
 func (m *Consumer) Tick(now time.Time) {
-	if m.epoch > epochJoin && !now.Before(m.lastOK.Add(m.cfg.SessionTimeout)) {
+	if m.inGroup() && !now.Before(m.heartbeats.lastAccepted.Add(m.cfg.SessionTimeout)) {
 		m.lose(errSessionLapsed)
-		m.flight = nil // its answer would be about a membership that has ended
+		m.heartbeats.inFlight = nil // its answer would be about a membership that has ended
 	}
 }
 
 // lose takes the member out of the group. It joins again with the same id.
 func (m *Consumer) lose(cause error) {
-	if m.epoch > epochJoin {
-		m.news.Lost = cause
+	if m.inGroup() {
+		m.out.Lost = cause
 	}
-	m.err = cause
-	m.reset()
+	m.health.err = cause
+	m.dropAssignment()
 }
 
-func (m *Consumer) reset() {
-	m.news.Retarget = m.news.Retarget || len(m.target) > 0
-	m.epoch, m.target, m.reported, m.check = epochJoin, nil, nil, settleCheck{}
-	clear(m.held)
+func (m *Consumer) dropAssignment() {
+	m.disown()
+	m.epoch, m.report.owned, m.check = epochJoin, nil, settleCheck{}
 }
 
 func (m *Consumer) fail(err error) {
-	m.reset()
-	m.failed, m.err, m.news.Fatal = true, err, err
+	m.dropAssignment()
+	m.health.failed, m.health.err, m.out.Fatal = true, err, err
 }
 
 // Next implements Member.
 func (m *Consumer) Next(now time.Time, lane wire.Lane) *Request {
-	if lane != wire.LaneCoordinator || m.flight != nil || !m.retry.Due(now) {
+	if lane != wire.LaneCoordinator || m.heartbeats.inFlight != nil || !m.heartbeats.retry.Due(now) {
 		return nil
 	}
 	switch {
-	case m.leaving || m.evict || m.wantsOut() && len(m.held) == 0:
-		if !m.present {
-			return nil
-		}
+	case m.registration == blocked, m.registration == deregistering, m.wantsToLeave() && len(m.held) == 0:
 		return m.leave(now)
-	case m.epoch == epochJoin:
-		return m.beat(now, true)
+	case !m.inGroup():
+		return m.fullHeartbeat(now)
 	}
-	if m.ownedChanged {
-		m.ownedChanged = false
-		m.full = m.full || !maps.Equal(m.owned(), m.reported)
+	r := &m.report
+	if r.ownedMayDiffer {
+		r.ownedMayDiffer = false
+		r.resend = r.resend || !maps.Equal(m.owned(), r.owned)
 	}
-	full := m.full || m.announced != m.version
-	if full || m.doubted || !now.Before(m.nextBeat()) {
-		return m.beat(now, full)
+	switch {
+	case r.resend, r.accepted != r.version:
+		return m.fullHeartbeat(now)
+	case m.heartbeats.urgent, !now.Before(m.heartbeats.due(m.cfg.SessionTimeout)):
+		return m.send(now, m.epoch, emptyHeartbeat())
+	default:
+		return m.check.next(now, m.cfg.Group)
 	}
-	return m.describe(now)
-}
-
-func (m *Consumer) nextBeat() time.Time {
-	period := min(m.interval, m.cfg.SessionTimeout/3)
-	if m.lastSent.Before(m.eagerUntil) {
-		period = min(period, max(m.interval/eagerRate, eagerFloor))
-	}
-	return m.lastSent.Add(period)
 }
 
 // Wake implements Member.
 func (m *Consumer) Wake(alarm *backoff.Alarm) {
-	alarm.Add(m.retry.At())
-	if m.epoch > epochJoin {
-		alarm.Add(m.nextBeat())
-		alarm.Add(m.lastOK.Add(m.cfg.SessionTimeout))
+	alarm.Add(m.heartbeats.retry.At())
+	if m.inGroup() {
+		alarm.Add(m.heartbeats.due(m.cfg.SessionTimeout))
+		alarm.Add(m.heartbeats.lastAccepted.Add(m.cfg.SessionTimeout))
 		if m.check.wanted {
 			alarm.Add(m.check.retry.At())
 		}
@@ -187,53 +163,55 @@ func (m *Consumer) Wake(alarm *backoff.Alarm) {
 }
 
 // TakeNews implements Member.
-func (m *Consumer) TakeNews() News {
-	news := m.news
-	m.news = News{}
-	return news
-}
+func (m *Consumer) TakeNews() News { return m.out.take(&m.ownership) }
 
 // Identity implements Member.
 func (m *Consumer) Identity() (Identity, bool) {
-	return Identity{MemberID: m.cfg.MemberID, InstanceID: m.cfg.InstanceID, Epoch: m.epoch}, m.epoch > epochJoin
+	return Identity{MemberID: m.cfg.MemberID, InstanceID: m.cfg.InstanceID, Epoch: m.epoch}, m.inGroup()
 }
 
 // Doubt implements Member.
 func (m *Consumer) Doubt(id Identity) {
-	if m.epoch > epochJoin && id.Epoch != m.epoch {
-		m.news.Confirmed = true // a heartbeat has brought a newer one
+	if m.inGroup() && id.Epoch != m.epoch {
+		m.out.Confirmed = true // a heartbeat has brought a newer epoch
 	} else {
-		m.doubted = true
+		m.heartbeats.urgent = true
 	}
 }
 
 // Close implements Member.
 func (m *Consumer) Close(mode kafka.LeaveMode) {
-	m.closing, m.mode, m.evict = true, mode, false
-	m.retry.Reset()
-	if mode == kafka.LeaveNever && m.cfg.InstanceID == "" {
-		m.present, m.flight = false, nil
+	m.health.closed, m.leaveMode = true, mode
+	m.heartbeats.retry.Reset()
+	switch {
+	case mode == kafka.LeaveNever && !m.cfg.static():
+		m.registration, m.heartbeats.inFlight = unregistered, nil
+	case m.registration == blocked:
+		m.registration = registered
 	}
 }
 
 // Status implements Member.
 func (m *Consumer) Status() Status {
-	return Status{State: m.state(), MemberID: m.cfg.MemberID, Epoch: m.epoch, LastHeartbeat: m.lastOK, Err: m.err}
+	return Status{
+		State: m.state(), ReconcilingSince: m.health.reconcilingSince, MemberID: m.cfg.MemberID, Epoch: m.epoch,
+		LastHeartbeat: m.heartbeats.lastAccepted, Err: m.health.err,
+	}
 }
 
 func (m *Consumer) state() State {
 	switch {
-	case m.closing && !m.present:
+	case m.health.closed && m.registration == unregistered:
 		return StateClosed
-	case m.failed && !m.closing:
+	case m.health.failed && !m.health.closed:
 		return StateFailed
-	case m.wantsOut() && m.present:
+	case m.wantsToLeave() && m.registration != unregistered:
 		return StateLeaving
-	case m.wantsOut():
+	case m.wantsToLeave():
 		return StateIdle
-	case m.epoch == epochJoin:
+	case !m.inGroup():
 		return StateJoining
-	case m.announced != m.version || !maps.Equal(m.target, m.held) || !maps.Equal(m.target, m.reported):
+	case m.report.accepted != m.report.version || !maps.Equal(m.target, m.held) || !maps.Equal(m.target, m.report.owned):
 		return StateReconciling
 	}
 	return StateStable

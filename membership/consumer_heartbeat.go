@@ -1,70 +1,88 @@
 package membership
 
 import (
-	"bytes"
-	"cmp"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"time"
 
 	"github.com/IBM/sarama"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/kloop/kloop/internal/backoff"
 	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/wire"
 )
 
-// heartbeat is the request in flight, and what it said.
+const (
+	// defaultInterval applies until the coordinator gives its own.
+	defaultInterval = 5 * time.Second
+	// After a join or a new epoch, a member may be owed partitions that another is
+	// still giving up, and only a heartbeat can bring them. So for one and a
+	// quarter intervals it sends fastRate times as many: 19 extra heartbeats.
+	fastRate      = 16
+	fastestPeriod = 25 * time.Millisecond
+)
+
+// heartbeatSchedule says when a Consumer sends its next heartbeat.
+type heartbeatSchedule struct {
+	inFlight     *heartbeat
+	urgent       bool // one is due now, to check the membership
+	interval     time.Duration
+	lastSent     time.Time
+	lastAccepted time.Time // when that one was sent
+	fastUntil    time.Time
+	retry        backoff.Timer
+}
+
+// heartbeat is a request, with the epoch and the subscription's version that it carries.
 type heartbeat struct {
 	Request
 	epoch   int32
 	version int
 }
 
-// Sorted lists a set in order.
-func (s Set) Sorted() []Partition {
-	return slices.SortedFunc(maps.Keys(s), func(a, b Partition) int {
-		return cmp.Or(cmp.Compare(a.Topic, b.Topic), bytes.Compare(a.TopicID[:], b.TopicID[:]), cmp.Compare(a.Index, b.Index))
-	})
+func (s *heartbeatSchedule) due(sessionTimeout time.Duration) time.Time {
+	period := min(s.interval, sessionTimeout/3)
+	if s.lastSent.Before(s.fastUntil) {
+		period = min(period, max(s.interval/fastRate, fastestPeriod))
+	}
+	return s.lastSent.Add(period)
 }
 
-// nullable is nil for "", which the broker would take for a name.
-func nullable(s string) *string {
-	if s == "" {
-		return nil
-	}
-	return &s
+// emptyHeartbeat returns a request that says "nothing has changed".
+func emptyHeartbeat() *kmsg.ConsumerGroupHeartbeatRequest {
+	req := kmsg.NewPtrConsumerGroupHeartbeatRequest()
+	req.RebalanceTimeoutMillis = -1
+	return req
 }
 
 func (m *Consumer) send(now time.Time, epoch int32, req *kmsg.ConsumerGroupHeartbeatRequest) *Request {
 	req.Group, req.MemberID, req.MemberEpoch = m.cfg.Group, m.cfg.MemberID, epoch
 	req.InstanceID = nullable(m.cfg.InstanceID)
 	call := wire.Call{Req: req, MinVersion: 1, MaxVersion: 1}
-	m.flight = &heartbeat{Request{Call: call, Joining: epoch == epochJoin, sent: now}, epoch, m.version}
-	m.lastSent = now
-	return &m.flight.Request
+	hb := &heartbeat{Request{Call: call, Joining: epoch == epochJoin, sent: now}, epoch, m.report.version}
+	m.heartbeats.inFlight, m.heartbeats.lastSent, m.heartbeats.urgent = hb, now, false
+	return &hb.Request
 }
 
-// beat sends a heartbeat. One that is not full says "nothing has changed".
-func (m *Consumer) beat(now time.Time, full bool) *Request {
-	m.present, m.full, m.doubted = true, false, false
-	req := kmsg.NewPtrConsumerGroupHeartbeatRequest()
-	req.RebalanceTimeoutMillis = -1
-	if !full {
-		return m.send(now, m.epoch, req)
-	}
-	req.RebalanceTimeoutMillis = int32(m.cfg.RebalanceTimeout.Milliseconds())
+// fullHeartbeat sends the settings, the subscription and the owned partitions. A
+// partition that it leaves out is released at once.
+func (m *Consumer) fullHeartbeat(now time.Time) *Request {
+	m.registration = registered
+	m.report.resend, m.report.owned = false, m.owned()
+	req := emptyHeartbeat()
+	req.RebalanceTimeoutMillis = millis(m.cfg.RebalanceTimeout)
 	req.RackID, req.ServerAssignor = nullable(m.cfg.Rack), nullable(m.cfg.ServerAssignor)
 	req.SubscribedTopicNames = append([]string{}, m.sub.Topics...)
-	if pattern := m.sub.Pattern; pattern != "" || m.hadPattern { // "" clears it; null would keep it
-		req.SubscribedTopicRegex, m.hadPattern = &pattern, true
+	// Null keeps the coordinator's pattern, and "" clears it. A static member
+	// that joins inherits the pattern of the process before it.
+	m.report.hadPattern = m.report.hadPattern || m.sub.Pattern != ""
+	if m.report.hadPattern || !m.inGroup() {
+		req.SubscribedTopicRegex = new(m.sub.Pattern)
 	}
-	m.reported = m.owned()
 	req.Topics = []kmsg.ConsumerGroupHeartbeatRequestTopic{}
-	for _, p := range m.reported.Sorted() {
+	for _, p := range m.report.owned.Sorted() {
 		if n := len(req.Topics); n == 0 || req.Topics[n-1].TopicID != p.TopicID {
 			req.Topics = append(req.Topics, kmsg.ConsumerGroupHeartbeatRequestTopic{TopicID: p.TopicID})
 		}
@@ -74,122 +92,137 @@ func (m *Consumer) beat(now time.Time, full bool) *Request {
 	return m.send(now, m.epoch, req)
 }
 
+// leave returns nil if the coordinator has no entry to remove.
 func (m *Consumer) leave(now time.Time) *Request {
+	if m.registration == unregistered {
+		return nil
+	}
 	epoch := int32(epochLeave)
-	keepsPlace := m.closing && m.mode != kafka.LeaveAlways || m.evict && !m.wantsOut()
-	if m.cfg.InstanceID != "" && keepsPlace {
+	comesBack := m.health.closed && m.leaveMode != kafka.LeaveAlways || m.registration == blocked && !m.wantsToLeave()
+	if m.cfg.static() && comesBack {
 		epoch = epochStatic
 	}
-	m.leaving = true
-	m.reset()
-	req := kmsg.NewPtrConsumerGroupHeartbeatRequest()
-	req.RebalanceTimeoutMillis = -1
-	return m.send(now, epoch, req)
+	if m.registration != blocked {
+		m.registration = deregistering
+	}
+	m.dropAssignment()
+	return m.send(now, epoch, emptyHeartbeat())
 }
 
 // Handle implements Member.
 func (m *Consumer) Handle(now time.Time, req *Request, reply wire.Reply) {
-	if req == m.check.flight {
-		m.described(now, reply)
+	if req == m.check.inFlight {
+		m.check.handle(now, reply, m.cfg.MemberID)
 		return
 	}
-	hb := m.flight
+	hb := m.heartbeats.inFlight
 	if hb == nil || req != &hb.Request {
 		return
 	}
-	m.flight = nil
+	m.heartbeats.inFlight = nil
 	err := reply.Err
 	resp, answered := reply.Resp.(*kmsg.ConsumerGroupHeartbeatResponse)
 	if answered {
 		err = fault.Code(resp.ErrorCode, resp.ErrorMessage)
 	}
+	moved := !answered && !errors.Is(err, sarama.ErrUnsupportedVersion) ||
+		fault.Is(err, sarama.ErrNotCoordinatorForConsumer, sarama.ErrConsumerCoordinatorNotAvailable)
+	busy := fault.Is(err, sarama.ErrOffsetsLoadInProgress, sarama.ErrRequestTimedOut, sarama.ErrNetworkException, sarama.ErrUnknown)
 	switch {
-	case err != nil && m.transient(now, err, answered):
+	case moved, busy:
+		m.out.Rediscover = m.out.Rediscover || moved
+		m.retryInFull(now, err)
 	case hb.epoch < epochJoin:
-		// Whatever else the answer is, a leave has nothing more to try.
-		m.present, m.leaving = false, false
-		if m.evict {
-			// A static member's entry still holds its partitions, and is owed a real
-			// leave if the member does not join again.
-			m.evict, m.present = false, hb.epoch == epochStatic
-			m.retry.Fail(now)
-		}
+		m.handleLeave(now, hb)
 	case err != nil:
-		m.refused(now, hb, fmt.Errorf("group %s: %w", m.cfg.Group, err))
+		m.handleRefusal(now, hb, fmt.Errorf("group %s: %w", m.cfg.Group, err))
 	case resp.MemberEpoch <= epochJoin:
-		m.retry.Fail(now)
+		m.heartbeats.retry.Fail(now)
 		m.lose(fmt.Errorf("group %s: the coordinator gave the member epoch %d", m.cfg.Group, resp.MemberEpoch))
 	default:
-		m.accepted(now, hb, resp)
+		m.handleSuccess(now, hb, resp)
 	}
 }
 
-// transient handles the failures after which the member keeps all that it has.
-func (m *Consumer) transient(now time.Time, err error, answered bool) bool {
-	switch {
-	case errors.Is(err, sarama.ErrUnsupportedVersion):
-		return false
-	case !answered, fault.Is(err, sarama.ErrNotCoordinatorForConsumer, sarama.ErrConsumerCoordinatorNotAvailable):
-		m.news.Rediscover = true
-	case !fault.Is(err, sarama.ErrOffsetsLoadInProgress, sarama.ErrRequestTimedOut, sarama.ErrNetworkException, sarama.ErrUnknown):
-		return false
-	}
-	m.full, m.err = true, err
-	m.retry.Fail(now)
-	return true
+func (m *Consumer) retryInFull(now time.Time, err error) {
+	m.report.resend, m.health.err = true, err
+	m.heartbeats.retry.Fail(now)
 }
 
-func (m *Consumer) refused(now time.Time, hb *heartbeat, err error) {
-	m.full, m.err = true, err
-	m.retry.Fail(now)
-	joining := hb.epoch == epochJoin
-	switch {
-	case errors.Is(err, sarama.ErrTopicAuthorizationFailed):
-		m.news.Report = err
-	case joining && fault.Is(err, sarama.ErrUnsupportedVersion, sarama.ErrGroupIDNotFound):
-		m.present, m.news.Unsupported = false, true
-		m.fail(err)
-	case joining && fault.Is(err, sarama.ErrFencedMemberEpoch, sarama.ErrUnknownMemberId, sarama.ErrUnreleasedInstanceID):
-		// The member's own old entry may be in the way (KAFKA-19233), or that of a
-		// process that crashed. Either is gone after a session; a live twin is not.
-		if m.refusedSince.IsZero() {
-			m.refusedSince = now
-		}
-		if m.evict = now.Sub(m.refusedSince) <= m.cfg.SessionTimeout+m.interval; !m.evict {
-			m.present = false
-			m.fail(err)
-		}
-	case fault.Is(err, sarama.ErrFencedMemberEpoch, sarama.ErrUnknownMemberId, sarama.ErrGroupIDNotFound, sarama.ErrUnsupportedVersion):
-		m.lose(err)
-	default:
-		// A leave in a fenced instance's name could only hurt its successor.
-		m.present = !errors.Is(err, sarama.ErrFencedInstancedId)
-		m.fail(err)
-	}
-}
-
-func (m *Consumer) accepted(now time.Time, hb *heartbeat, resp *kmsg.ConsumerGroupHeartbeatResponse) {
-	if resp.HeartbeatIntervalMillis > 0 {
-		m.interval = time.Duration(resp.HeartbeatIntervalMillis) * time.Millisecond
-	}
-	if resp.MemberEpoch != m.epoch || hb.version != m.announced {
-		m.eagerUntil = now.Add(m.interval + m.interval/4)
-	}
-	m.epoch, m.announced, m.lastOK = resp.MemberEpoch, hb.version, hb.sent
-	m.err, m.refusedSince, m.news.Confirmed = nil, time.Time{}, true
-	m.retry.Reset()
-	if resp.Assignment == nil {
+// handleLeave takes any final answer to a leave, since there is nothing more to try.
+func (m *Consumer) handleLeave(now time.Time, hb *heartbeat) {
+	wasBlocked := m.registration == blocked
+	m.registration = unregistered
+	if !wasBlocked {
 		return
 	}
-	target := Set{}
-	for _, topic := range resp.Assignment.Topics {
-		for _, index := range topic.Partitions {
-			if index >= 0 {
-				target[Partition{TopicID: topic.TopicID, Index: index}] = struct{}{}
-			}
+	m.heartbeats.retry.Fail(now)
+	// A static member's entry still holds its partitions. It needs a real leave if
+	// the member does not join again.
+	if hb.epoch == epochStatic {
+		m.registration = registered
+	}
+}
+
+func (m *Consumer) handleRefusal(now time.Time, hb *heartbeat, err error) {
+	m.retryInFull(now, err)
+	switch {
+	case errors.Is(err, sarama.ErrTopicAuthorizationFailed):
+		m.out.Report = err
+	case hb.Joining && fault.Is(err, sarama.ErrUnsupportedVersion, sarama.ErrGroupIDNotFound):
+		m.registration, m.out.Unsupported = unregistered, true
+		m.fail(err)
+	case hb.Joining && fault.Is(err, sarama.ErrFencedMemberEpoch, sarama.ErrUnknownMemberId, sarama.ErrUnreleasedInstanceID):
+		m.handleBlockedJoin(now, err)
+	case fault.Is(err, sarama.ErrFencedMemberEpoch, sarama.ErrUnknownMemberId, sarama.ErrGroupIDNotFound, sarama.ErrUnsupportedVersion):
+		m.lose(err)
+	case errors.Is(err, sarama.ErrFencedInstancedId):
+		m.registration = unregistered // a leave could only hurt the process that has the id now
+		m.fail(err)
+	default:
+		m.fail(err)
+	}
+}
+
+// handleBlockedJoin deals with an old entry that refuses the join. It may be the
+// member's own (KAFKA-19233), or that of a process that crashed. Either is gone
+// after a session, so one that lasts longer belongs to a live process.
+func (m *Consumer) handleBlockedJoin(now time.Time, err error) {
+	if m.refused.count == 0 {
+		m.refused.since = now
+	}
+	m.refused.count++
+	if now.Sub(m.refused.since) > m.cfg.SessionTimeout+m.heartbeats.interval {
+		m.registration = unregistered
+		m.fail(err)
+		return
+	}
+	m.registration = blocked
+	// The leave after the first refusal would have removed the member's own entry.
+	if m.refused.count == 2 && errors.Is(err, sarama.ErrUnreleasedInstanceID) {
+		m.out.InstanceTaken = err
+	}
+}
+
+func (m *Consumer) handleSuccess(now time.Time, hb *heartbeat, resp *kmsg.ConsumerGroupHeartbeatResponse) {
+	s := &m.heartbeats
+	if resp.HeartbeatIntervalMillis > 0 {
+		s.interval = time.Duration(resp.HeartbeatIntervalMillis) * time.Millisecond
+	}
+	if resp.MemberEpoch != m.epoch || hb.version != m.report.accepted {
+		s.fastUntil = now.Add(s.interval + s.interval/4)
+	}
+	s.lastAccepted = hb.sent
+	s.retry.Reset()
+	m.epoch, m.report.accepted = resp.MemberEpoch, hb.version
+	m.health.err, m.refused, m.out.Confirmed = nil, refusedJoins{}, true
+	if resp.Assignment != nil {
+		target := Set{}
+		for _, topic := range resp.Assignment.Topics {
+			target.addByID(topic.TopicID, topic.Partitions)
 		}
+		m.setTarget(target)
+		m.report.ownedMayDiffer = true
 	}
-	if !maps.Equal(target, m.target) {
-		m.target, m.ownedChanged, m.news.Retarget = target, true, true
-	}
+	m.health.noteState(now, m.state())
 }

@@ -13,14 +13,14 @@ import (
 // settleCheck asks the coordinator whether more partitions are on their way,
 // which no heartbeat tells.
 type settleCheck struct {
-	wanted bool
-	flight *Request
-	retry  backoff.Timer
-	// epoch and final are the member's epoch and target at the last "no".
+	wanted   bool
+	inFlight *Request
+	retry    backoff.Timer
+	// final is all that the member will get in epoch, according to the last answer.
 	epoch int32
 	final Set
-	// blind is set when the coordinator will not say.
-	blind bool
+	// refused is set when the coordinator will not answer.
+	refused bool
 }
 
 // Settled implements Member.
@@ -29,8 +29,8 @@ func (m *Consumer) Settled(now time.Time) bool {
 	switch {
 	case m.state() != StateStable:
 		return false
-	case c.blind:
-		return now.After(m.eagerUntil.Add(m.interval))
+	case c.refused:
+		return now.After(m.heartbeats.fastUntil.Add(m.heartbeats.interval))
 	case c.epoch == m.epoch && maps.Equal(c.final, m.target):
 		return true
 	}
@@ -38,37 +38,33 @@ func (m *Consumer) Settled(now time.Time) bool {
 	return false
 }
 
-func (m *Consumer) describe(now time.Time) *Request {
-	c := &m.check
+func (c *settleCheck) next(now time.Time, group string) *Request {
 	if !c.wanted || !c.retry.Due(now) {
 		return nil
 	}
 	req := kmsg.NewPtrConsumerGroupDescribeRequest()
-	req.Groups = []string{m.cfg.Group}
-	c.flight = &Request{Call: wire.Call{Req: req, MaxVersion: 1}, sent: now}
-	return c.flight
+	req.Groups = []string{group}
+	c.inFlight = &Request{Call: wire.Call{Req: req, MaxVersion: 1}, sent: now}
+	return c.inFlight
 }
 
-func (m *Consumer) described(now time.Time, reply wire.Reply) {
-	c := &m.check
-	c.flight, c.wanted = nil, false
+func (c *settleCheck) handle(now time.Time, reply wire.Reply, memberID string) {
+	c.inFlight, c.wanted = nil, false
 	c.retry.Fail(now)
 	resp, answered := reply.Resp.(*kmsg.ConsumerGroupDescribeResponse)
 	if !answered || len(resp.Groups) != 1 || resp.Groups[0].ErrorCode != 0 {
-		c.blind = answered || wire.Permanent(reply.Err)
+		c.refused = answered || wire.Permanent(reply.Err)
 		return
 	}
 	group := &resp.Groups[0]
 	for i := range group.Members {
 		member := &group.Members[i]
-		if member.MemberID != m.cfg.MemberID || group.AssignmentEpoch != group.Epoch || member.MemberEpoch != group.Epoch {
+		if member.MemberID != memberID || group.AssignmentEpoch != group.Epoch || member.MemberEpoch != group.Epoch {
 			continue
 		}
 		c.epoch, c.final = member.MemberEpoch, Set{}
 		for _, topic := range member.TargetAssignment.TopicPartitions {
-			for _, index := range topic.Partitions {
-				c.final[Partition{TopicID: topic.TopicID, Index: index}] = struct{}{}
-			}
+			c.final.addByID(topic.TopicID, topic.Partitions)
 		}
 	}
 }

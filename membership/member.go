@@ -5,6 +5,7 @@
 package membership
 
 import (
+	"math"
 	"time"
 
 	"github.com/IBM/sarama"
@@ -50,7 +51,7 @@ type Member interface {
 	// Identity is what a commit is stamped with; false while not in the group.
 	Identity() (Identity, bool)
 	// Doubt says that a commit or lookup stamped with id was refused as stale or
-	// unknown. The member checks its standing at once, and News.Confirmed or
+	// unknown. The member checks its membership at once, and News.Confirmed or
 	// News.Lost follows.
 	Doubt(id Identity)
 	// Settled reports whether the member has all that the group means to give
@@ -96,6 +97,23 @@ type Config struct {
 	HeartbeatInterval time.Duration // classic; under KIP-848 the broker sets it
 }
 
+func (cfg *Config) static() bool { return cfg.InstanceID != "" }
+
+// roundTimeout is how long a classic coordinator may wait for the other members.
+func (cfg *Config) roundTimeout() time.Duration { return max(cfg.RebalanceTimeout, cfg.SessionTimeout) }
+
+// nullable returns nil for "", which the broker would take for a name.
+func nullable(s string) *string {
+	if s == "" {
+		return nil
+	}
+	return &s
+}
+
+func millis(d time.Duration) int32 {
+	return int32(min(d.Milliseconds(), math.MaxInt32)) //nolint:gosec // capped
+}
+
 // Subscription is the union of what a consumer wants. Its slices are sorted.
 type Subscription struct {
 	Topics  []string
@@ -105,17 +123,6 @@ type Subscription struct {
 
 // Empty reports whether nothing is wanted. A pattern counts even with no match.
 func (s Subscription) Empty() bool { return len(s.Topics) == 0 && s.Pattern == "" }
-
-// Partition names a partition as its protocol does: by TopicID under KIP-848
-// and by Topic under classic. The other field is zero.
-type Partition struct {
-	Topic   string
-	TopicID [16]byte
-	Index   int32
-}
-
-// Set is a set of partitions.
-type Set map[Partition]struct{}
 
 // Request is a call to the coordinator. Its address is the token that ties a
 // reply to the question.
@@ -127,7 +134,7 @@ type Request struct {
 	sent    time.Time
 }
 
-// Identity is a member's standing in its group.
+// Identity is how the coordinator knows a member.
 type Identity struct {
 	MemberID   string
 	InstanceID string
@@ -146,6 +153,11 @@ type News struct {
 	Confirmed bool
 	// Rediscover: the coordinator has moved or does not answer.
 	Rediscover bool
+	// JoinLost: the reply to a join has been lost, so its connection must be dropped.
+	JoinLost bool
+	// InstanceTaken is the refusal that makes a static member wait for the session
+	// of the process before it to end. It comes once for each wait.
+	InstanceTaken error
 	// Report is an error for the readers; the member keeps trying.
 	Report error
 	// Fatal ends the member, as Lost does but for good. State is StateFailed.
@@ -158,6 +170,14 @@ type News struct {
 	// Plan runs the user's assignor, so the driver calls it on another goroutine
 	// and passes the result to Planned. It shares nothing with the member.
 	Plan func() PlanResult
+}
+
+// take returns the output so far, and starts afresh.
+func (o *News) take(owner *ownership) News {
+	taken := *o
+	taken.Retarget = owner.targetChanged
+	*o, owner.targetChanged = News{}, false
+	return taken
 }
 
 // PlanResult is the outcome of News.Plan.
@@ -192,4 +212,22 @@ type Status struct {
 	Epoch         int32
 	LastHeartbeat time.Time // of the last one that was accepted
 	Err           error     // the last failure; nil after a success
+	// ReconcilingSince is when StateReconciling began, to within a heartbeat. It is
+	// zero if that has only just happened.
+	ReconcilingSince time.Time
+}
+
+// health is what both protocols keep for Status.
+type health struct {
+	closed, failed   bool
+	err              error
+	reconcilingSince time.Time
+}
+
+func (h *health) noteState(now time.Time, state State) {
+	if state != StateReconciling {
+		h.reconcilingSince = time.Time{}
+	} else if h.reconcilingSince.IsZero() {
+		h.reconcilingSince = now
+	}
 }

@@ -22,9 +22,9 @@ func Covers(members []kmsg.DescribeGroupsResponseGroupMember, counts map[string]
 			}
 		}
 	}
-	taken = taken.tidy()
+	taken = taken.normalized()
 	for topic, count := range counts {
-		// The numbers are sorted and distinct, so the last one vouches for the rest.
+		// The numbers are sorted and distinct, so if the last one is right, all are.
 		if have := taken[topic]; wanted[topic] && count > 0 && (len(have) < int(count) || have[count-1] != count-1) {
 			return false
 		}

@@ -42,7 +42,7 @@ func (p Partitions) sorted() iter.Seq2[string, []int32] {
 	}
 }
 
-func (p Partitions) tidy() Partitions { return maps.Collect(p.sorted()) }
+func (p Partitions) normalized() Partitions { return maps.Collect(p.sorted()) }
 
 // Assignment is what the leader gives one member.
 type Assignment struct {
@@ -68,7 +68,7 @@ func DecodeAssignment(data []byte) (Assignment, error) {
 	for _, t := range msg.Topics {
 		partitions[t.Topic] = append(partitions[t.Topic], t.Partitions...)
 	}
-	return Assignment{Version: msg.Version, Partitions: partitions.tidy(), UserData: bytes.Clone(msg.UserData)}, nil
+	return Assignment{Version: msg.Version, Partitions: partitions.normalized(), UserData: bytes.Clone(msg.UserData)}, nil
 }
 
 func (a Assignment) encode() []byte {
@@ -80,7 +80,7 @@ func (a Assignment) encode() []byte {
 }
 
 func (a Assignment) toSarama() *sarama.ConsumerGroupMemberAssignment {
-	return &sarama.ConsumerGroupMemberAssignment{Version: a.Version, Topics: a.Partitions.tidy(), UserData: bytes.Clone(a.UserData)}
+	return &sarama.ConsumerGroupMemberAssignment{Version: a.Version, Topics: a.Partitions.normalized(), UserData: bytes.Clone(a.UserData)}
 }
 
 // Member is a member of the group as its leader sees it.
@@ -89,9 +89,9 @@ type Member struct {
 	// Topics is sorted. It is empty if the member's metadata cannot be read.
 	Topics []string
 
-	// seat is unique in the group, and outlives a static member's restart. Seats
-	// sort as the Java client sorts members: static ones first, by instance id.
-	seat       string
+	// stableID is unique in the group, and outlives a static member's restart. These
+	// ids sort as the Java client sorts members: static ones first, by instance id.
+	stableID   string
 	version    int16
 	userData   []byte
 	owned      Partitions
@@ -103,24 +103,24 @@ type Member struct {
 // fails, so that one member's bad metadata costs the others nothing.
 func DecodeMembers(listed []kmsg.JoinGroupResponseMember) []Member {
 	members := make([]Member, 0, len(listed))
-	ids, seats := map[string]bool{}, map[string]bool{}
+	ids, stableIDs := map[string]bool{}, map[string]bool{}
 	for _, l := range listed {
 		if ids[l.MemberID] {
 			continue
 		}
 		m := decodeSubscription(l.ProtocolMetadata)
-		m.ID, m.seat = l.MemberID, "1"+l.MemberID
-		if l.InstanceID != nil && !seats["0"+*l.InstanceID] {
-			m.seat = "0" + *l.InstanceID
+		m.ID, m.stableID = l.MemberID, "1"+l.MemberID
+		if l.InstanceID != nil && !stableIDs["0"+*l.InstanceID] {
+			m.stableID = "0" + *l.InstanceID
 		}
-		ids[m.ID], seats[m.seat] = true, true
+		ids[m.ID], stableIDs[m.stableID] = true, true
 		members = append(members, m)
 	}
 	slices.SortFunc(members, func(a, b Member) int { return cmp.Compare(a.ID, b.ID) })
 	return members
 }
 
-// decodeSubscription reads the highest version that the bytes bear out. Each
+// decodeSubscription reads the highest version that the bytes hold. Each
 // version only appends to the last, and some clients claim more than they write.
 func decodeSubscription(data []byte) Member {
 	if len(data) < 2 || data[0] >= 0x80 {
@@ -149,7 +149,7 @@ func memberOf(msg *kmsg.ConsumerMemberMetadata) Member {
 	}
 	return Member{
 		Topics: slices.Compact(topics), version: msg.Version, userData: msg.UserData,
-		owned: owned.tidy(), generation: msg.Generation, rack: msg.Rack,
+		owned: owned.normalized(), generation: msg.Generation, rack: msg.Rack,
 	}
 }
 
@@ -205,7 +205,7 @@ func encodeSticky(partitions Partitions, generation int32) []byte {
 	return msg.AppendTo(nil)
 }
 
-// decodeSticky takes data that it cannot read for no earlier assignment.
+// decodeSticky treats data that it cannot read as no earlier assignment.
 func decodeSticky(data []byte) (Partitions, int32) {
 	var msg kmsg.StickyMemberMetadata
 	if msg.ReadFrom(data) != nil {
@@ -215,5 +215,5 @@ func decodeSticky(data []byte) (Partitions, int32) {
 	for _, t := range msg.CurrentAssignment {
 		partitions[t.Topic] = append(partitions[t.Topic], t.Partitions...)
 	}
-	return partitions.tidy(), msg.Generation
+	return partitions.normalized(), msg.Generation
 }

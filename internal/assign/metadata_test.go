@@ -28,7 +28,7 @@ func writtenBySarama(t require.TestingT, meta sarama.ConsumerGroupMemberMetadata
 
 // owning is the metadata of a member that has had these partitions of "a" since a generation.
 func owning(t require.TestingT, s sarama.BalanceStrategy, generation int32, indexes ...int32) []byte {
-	standing := assign.Standing{
+	standing := assign.Subscription{
 		Topics: []string{"a"}, Generation: generation,
 		Previous: assign.Assignment{Partitions: assign.Partitions{"a": indexes}}, PreviousGeneration: generation,
 	}
@@ -41,7 +41,7 @@ func owning(t require.TestingT, s sarama.BalanceStrategy, generation int32, inde
 func TestSubscriptionHasTheBytesThatSaramaWrites(t *testing.T) {
 	stickyData, err := sticky.AssignmentData("m", map[string][]int32{"b": {4}}, 6)
 	require.NoError(t, err)
-	protocols := offer(t, cooperative, sticky, ranged).Protocols(assign.Standing{
+	protocols := offer(t, cooperative, sticky, ranged).Protocols(assign.Subscription{
 		Topics: []string{"a", "b"}, Rack: "r", Owned: assign.Partitions{"b": {2, 1}, "a": {0}}, Generation: 7,
 		Previous: assign.Assignment{Partitions: assign.Partitions{"b": {4}}}, PreviousGeneration: 6,
 	})

@@ -17,8 +17,8 @@ type Offer struct {
 	strategies  []Strategy
 }
 
-// Standing is what a member tells its leader about itself.
-type Standing struct {
+// Subscription is what a member tells its leader about itself.
+type Subscription struct {
 	Topics []string // sorted
 	Rack   string
 	// Owned is what the member keeps through the rebalance, as of Generation.
@@ -76,42 +76,42 @@ func (o *Offer) Strategy(name string) (Strategy, bool) {
 	return Strategy{}, false
 }
 
-// Protocols encodes a subscription for each strategy. Equal standings give
+// Protocols encodes a subscription for each strategy. Equal subscriptions give
 // equal bytes, which matters because the coordinator compares them.
-func (o *Offer) Protocols(st Standing) []kmsg.JoinGroupRequestProtocol {
-	meta := kmsg.ConsumerMemberMetadata{Version: subscriptionVersion, Topics: st.Topics, Generation: st.Generation}
-	if st.Rack != "" {
-		meta.Rack = &st.Rack
+func (o *Offer) Protocols(sub Subscription) []kmsg.JoinGroupRequestProtocol {
+	meta := kmsg.ConsumerMemberMetadata{Version: subscriptionVersion, Topics: sub.Topics, Generation: sub.Generation}
+	if sub.Rack != "" {
+		meta.Rack = &sub.Rack
 	}
-	for topic, indexes := range st.Owned.sorted() {
+	for topic, indexes := range sub.Owned.sorted() {
 		meta.OwnedPartitions = append(meta.OwnedPartitions,
 			kmsg.ConsumerMemberMetadataOwnedPartition{Topic: topic, Partitions: indexes})
 	}
 	protocols := make([]kmsg.JoinGroupRequestProtocol, len(o.strategies))
 	for i, s := range o.strategies {
-		meta.UserData = s.subscriptionData(st)
+		meta.UserData = s.subscriptionData(sub)
 		protocols[i] = kmsg.JoinGroupRequestProtocol{Name: s.name, Metadata: meta.AppendTo(nil)}
 	}
 	return protocols
 }
 
-func (s Strategy) subscriptionData(st Standing) []byte {
+func (s Strategy) subscriptionData(sub Subscription) []byte {
 	switch s.kind {
 	case kindSticky:
 		// Only a sarama leader sends this data back, so the member makes its own.
-		return encodeSticky(st.Previous.Partitions, st.PreviousGeneration)
+		return encodeSticky(sub.Previous.Partitions, sub.PreviousGeneration)
 	case kindCooperativeSticky:
 		// Java leaders before 3.4 take the generation from here.
-		return binary.BigEndian.AppendUint32(nil, uint32(st.Generation)) //nolint:gosec // the same 32 bits
+		return binary.BigEndian.AppendUint32(nil, uint32(sub.Generation)) //nolint:gosec // the same 32 bits
 	case kindCustom:
 		if s.hasUserData {
 			return s.userData
 		}
 		// Strategies written for sarama count on AssignmentData coming back.
-		if st.Previous.UserData != nil {
-			return st.Previous.UserData
+		if sub.Previous.UserData != nil {
+			return sub.Previous.UserData
 		}
 	case kindRange, kindRoundRobin:
 	}
-	return st.UserData
+	return sub.UserData
 }

@@ -26,8 +26,8 @@ type Plan struct {
 	Assignments []kmsg.SyncGroupRequestGroupAssignment
 	// Withheld is true if a partition waits for its owner to give it up, so that
 	// another rebalance has to follow.
-	Withheld bool
-	seats    map[partition]string
+	Withheld  bool
+	stableIDs map[partition]string
 }
 
 type partition struct {
@@ -63,13 +63,13 @@ func (s Strategy) balance(g *Group) (owners, error) {
 	case kindSticky, kindCooperativeSticky:
 		return g.balanceSticky(topics, s.kind)
 	case kindRange, kindRoundRobin:
-		return g.run(s.impl, topics, seatOf, (*Member).toSarama)
+		return g.run(s.impl, topics, stableIDOf, (*Member).toSarama)
 	case kindCustom:
 	}
 	return g.run(s.impl, topics, func(m *Member) string { return m.ID }, (*Member).toSarama)
 }
 
-func seatOf(m *Member) string { return m.seat }
+func stableIDOf(m *Member) string { return m.stableID }
 
 // topics lists the partitions of each existing topic that some member wants.
 func (g *Group) topics() Partitions {
@@ -101,7 +101,7 @@ func (g *Group) run(
 			members[key(m)], input[key(m)] = m, metadata(m)
 		}
 	}
-	output, err := impl.Plan(input, topics.tidy())
+	output, err := impl.Plan(input, topics.normalized())
 	if err != nil {
 		return nil, err
 	}
@@ -172,9 +172,9 @@ func (o owners) byMember() map[*Member]Partitions {
 }
 
 func (s Strategy) encode(g *Group, next owners, withheld bool) (*Plan, error) {
-	plan := &Plan{Withheld: withheld, seats: make(map[partition]string, len(next))}
+	plan := &Plan{Withheld: withheld, stableIDs: make(map[partition]string, len(next))}
 	for p, m := range next {
-		plan.seats[p] = m.seat
+		plan.stableIDs[p] = m.stableID
 	}
 	shares := next.byMember()
 	for i := range g.Members {
@@ -198,7 +198,7 @@ func (s Strategy) assignmentData(m *Member, share Partitions, generation int32) 
 		// A sarama member remembers nothing itself: it sends this back.
 		return encodeSticky(share, generation), nil
 	case s.kind == kindCustom && len(m.Topics) > 0:
-		data, err := s.impl.AssignmentData(m.ID, share.tidy(), generation)
+		data, err := s.impl.AssignmentData(m.ID, share.normalized(), generation)
 		return bytes.Clone(data), err
 	default:
 		return nil, nil

@@ -89,53 +89,53 @@ func TestStaticMembersAreOrderedByInstanceID(t *testing.T) {
 }
 
 // randomGroup has members with uneven subscriptions, and each partition with at most one owner.
-func randomGroup(r *rand.Rand) (standings []assign.Standing, counts map[string]int32) {
-	standings, counts = make([]assign.Standing, 1+r.IntN(6)), map[string]int32{}
-	for i := range standings {
-		standings[i].Owned = assign.Partitions{}
+func randomGroup(r *rand.Rand) (subscriptions []assign.Subscription, counts map[string]int32) {
+	subscriptions, counts = make([]assign.Subscription, 1+r.IntN(6)), map[string]int32{}
+	for i := range subscriptions {
+		subscriptions[i].Owned = assign.Partitions{}
 	}
 	for _, topic := range []string{"a", "b", "c", "d"} {
-		for i := range standings {
+		for i := range subscriptions {
 			if r.IntN(3) > 0 {
-				standings[i].Topics = append(standings[i].Topics, topic)
+				subscriptions[i].Topics = append(subscriptions[i].Topics, topic)
 				counts[topic] = 1 + r.Int32N(7)
 			}
 		}
 		for index := range counts[topic] {
-			if i := r.IntN(len(standings) + 1); i < len(standings) {
-				standings[i].Owned[topic] = append(standings[i].Owned[topic], index)
+			if i := r.IntN(len(subscriptions) + 1); i < len(subscriptions) {
+				subscriptions[i].Owned[topic] = append(subscriptions[i].Owned[topic], index)
 			}
 		}
 	}
-	return standings, counts
+	return subscriptions, counts
 }
 
 func TestCooperativeRoundsNeverOverlapAndEndWithAllAssigned(t *testing.T) {
 	o := offer(t, cooperative)
 	for seed := range uint64(300) {
-		standings, counts := randomGroup(rand.New(rand.NewPCG(seed, 0))) //nolint:gosec // a seeded test
+		subscriptions, counts := randomGroup(rand.New(rand.NewPCG(seed, 0))) //nolint:gosec // a seeded test
 		for round, withheld := 1, true; withheld; round++ {
 			require.Less(t, round, 10, "seed %d", seed)
 			var metadata [][]byte
-			for _, st := range standings {
-				metadata = append(metadata, o.Protocols(st)[0].Metadata)
+			for _, sub := range subscriptions {
+				metadata = append(metadata, o.Protocols(sub)[0].Metadata)
 			}
 			plan, err := planFor(t, cooperative, counts, metadata...)
 			require.NoError(t, err, "seed %d", seed)
 			next := decoded(t, plan)
 			for i, share := range next {
-				for j, other := range standings {
+				for j, other := range subscriptions {
 					require.False(t, i != j && overlap(share, other.Owned), "seed %d", seed)
 				}
 			}
 			for i, share := range next {
-				standings[i].Owned = share
+				subscriptions[i].Owned = share
 			}
 			withheld = plan.Withheld
 		}
 		got := map[string]int32{}
-		for _, st := range standings {
-			for topic, indexes := range st.Owned {
+		for _, sub := range subscriptions {
+			for topic, indexes := range sub.Owned {
 				for range indexes {
 					got[topic]++
 				}

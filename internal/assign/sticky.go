@@ -12,13 +12,13 @@ import (
 func (g *Group) balanceSticky(topics Partitions, k kind) (owners, error) {
 	before := g.claims(k)
 	shares := before.byMember()
-	next, err := g.run(sarama.NewBalanceStrategySticky(), topics, seatOf, func(m *Member) sarama.ConsumerGroupMemberMetadata {
+	next, err := g.run(sarama.NewBalanceStrategySticky(), topics, stableIDOf, func(m *Member) sarama.ConsumerGroupMemberMetadata {
 		return sarama.ConsumerGroupMemberMetadata{Topics: slices.Clone(m.Topics), UserData: encodeSticky(shares[m], 0)}
 	})
 	if err != nil {
 		return nil, err
 	}
-	g.complete(next, before, topics)
+	g.assignLeftovers(next, before, topics)
 	return next, nil
 }
 
@@ -27,10 +27,10 @@ func (g *Group) balanceSticky(topics Partitions, k kind) (owners, error) {
 // rebalance eagerly under cooperative-sticky claim nothing, and rely on the latter.
 func (g *Group) claims(k kind) owners {
 	best, since := owners{}, map[partition]int32{}
-	seated := map[string]*Member{}
+	byStableID := map[string]*Member{}
 	for i := range g.Members {
 		m := &g.Members[i]
-		seated[m.seat] = m
+		byStableID[m.stableID] = m
 		claimed, generation := m.owned, m.ownedSince()
 		if k == kindSticky {
 			claimed, generation = decodeSticky(m.userData)
@@ -47,17 +47,17 @@ func (g *Group) claims(k kind) owners {
 	if g.Last == nil {
 		return best
 	}
-	for p, seat := range g.Last.seats {
-		if m := seated[seat]; best[p] == nil && m != nil && g.exists(p) && m.Wants(p.topic) {
+	for p, stableID := range g.Last.stableIDs {
+		if m := byStableID[stableID]; best[p] == nil && m != nil && g.exists(p) && m.Wants(p.topic) {
 			best[p] = m
 		}
 	}
 	return best
 }
 
-// complete gives out what the algorithm left over. When it undoes a reshuffle
+// assignLeftovers gives out what the algorithm left over. When it undoes a reshuffle
 // that did not help, it forgets the members whose share could not change.
-func (g *Group) complete(next, before owners, topics Partitions) {
+func (g *Group) assignLeftovers(next, before owners, topics Partitions) {
 	load := map[*Member]int{}
 	for _, m := range next {
 		load[m]++
@@ -68,16 +68,17 @@ func (g *Group) complete(next, before owners, topics Partitions) {
 			if next[p] != nil {
 				continue
 			}
-			if next[p] = before[p]; next[p] == nil {
-				next[p] = g.idlest(topic, load)
+			next[p] = before[p]
+			if next[p] == nil {
+				next[p] = g.leastLoaded(topic, load)
 			}
 			load[next[p]]++
 		}
 	}
 }
 
-// idlest is the subscriber of a wanted topic that has the fewest partitions.
-func (g *Group) idlest(topic string, load map[*Member]int) (best *Member) {
+// leastLoaded is the subscriber of a wanted topic that has the fewest partitions.
+func (g *Group) leastLoaded(topic string, load map[*Member]int) (best *Member) {
 	for i := range g.Members {
 		if m := &g.Members[i]; m.Wants(topic) && (best == nil || load[m] < load[best]) {
 			best = m

@@ -116,7 +116,7 @@ func describe(strategies []sarama.BalanceStrategy) (*Offer, error) {
 		if v := reflect.ValueOf(impl); impl == nil || v.Kind() == reflect.Pointer && v.IsNil() {
 			return nil, fmt.Errorf("balance strategy %d is nil", i)
 		}
-		if err := guard(fmt.Sprintf("balance strategy %d", i), s.introduce); err != nil {
+		if err := guard(fmt.Sprintf("balance strategy %d", i), s.readDeclarations); err != nil {
 			return nil, err
 		}
 		if s.name == "" {
@@ -135,7 +135,7 @@ func describe(strategies []sarama.BalanceStrategy) (*Offer, error) {
 	return offer, nil
 }
 
-func (s *Strategy) introduce() error {
+func (s *Strategy) readDeclarations() error {
 	s.name = s.impl.Name()
 	declared, ok := s.impl.(sarama.RebalanceProtocolBalanceStrategy)
 	if !ok {

@@ -97,7 +97,7 @@ func TestOfferIsCooperativeOnlyIfEveryStrategyIs(t *testing.T) {
 
 func TestUserDataComesFromTheHookThenTheLeaderThenTheConfig(t *testing.T) {
 	sent := func(s sarama.BalanceStrategy, fromLeader []byte) string {
-		standing := assign.Standing{UserData: []byte("config"), Previous: assign.Assignment{UserData: fromLeader}}
+		standing := assign.Subscription{UserData: []byte("config"), Previous: assign.Assignment{UserData: fromLeader}}
 		return string(readBySarama(t, offer(t, s).Protocols(standing)[0].Metadata).UserData)
 	}
 	require.Equal(t, "own", sent(hooked{fixed{name: "x"}}, []byte("leader")))
