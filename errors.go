@@ -55,6 +55,9 @@ var (
 	ErrTLS = fault.ErrTLS
 	// ErrNotKafka means that something else answers at the address.
 	ErrNotKafka = fault.ErrNotKafka
+	// ErrWrongCluster means that an address now leads to a cluster other than the
+	// one that the consumer first reached. Nothing is read from it or committed to it.
+	ErrWrongCluster = fault.ErrWrongCluster
 )
 
 // PartitionError is a failure that concerns one partition.

@@ -1,6 +1,7 @@
 package background
 
 import (
+	"log/slog"
 	"time"
 
 	"github.com/kloop/kloop/internal/backoff"
@@ -44,6 +45,14 @@ func (g *groupDriver) applyMemberOutput() {
 	}
 	if out.Rediscover {
 		g.coord.Rediscover()
+	}
+	if out.JoinLost {
+		g.coord.AbortJoin()
+	}
+	if out.InstanceTaken != nil {
+		g.report.log.Warn("the group still has a member with this instance id, which crashed or is still running; "+
+			"under KIP-848 this one must wait for that session to end, and under ProtocolClassic it would take over at once",
+			slog.String("instance", g.cfg.Member.InstanceID), notify.Err(out.InstanceTaken))
 	}
 	if out.Report != nil {
 		g.report.toAllReaders("group", fault.DeniedBy(g.coord.Addr(), out.Report))

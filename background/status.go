@@ -101,11 +101,26 @@ func (s status) whyNotInGroup(member membership.Status) string {
 		return "not in the group"
 	case failing && sinceHeartbeat > unhealthyAfter:
 		return fmt.Sprintf("no heartbeat has been accepted for %v", sinceHeartbeat.Round(time.Second))
+	case s.rebalanceIsOverdue(member):
+		return fmt.Sprintf("the group has been rebalancing for %v", s.now.Sub(member.ReconcilingSince).Round(time.Second))
 	}
 	return ""
 }
 
+// rebalanceIsOverdue allows a rebalance one session if the member has nothing to
+// read meanwhile. Otherwise it also allows the time that a revocation may take.
+func (s status) rebalanceIsOverdue(member membership.Status) bool {
+	limit := s.assignment.rules().session
+	if s.parts.count() > 0 {
+		limit += s.cfg.Member.RebalanceTimeout
+	}
+	return member.State == membership.StateReconciling && !member.ReconcilingSince.IsZero() && s.now.Sub(member.ReconcilingSince) > limit
+}
+
 func (s status) whyNotReading() string {
+	if since := s.cluster.RebootstrapSince(); !since.IsZero() && s.now.Sub(since) > unhealthyAfter {
+		return "a broker has said to start again from the seeds, and no seed gives metadata"
+	}
 	for _, p := range s.parts.all() {
 		if f := p.fetch; f.Err != nil && (f.Decision || s.now.Sub(f.FailingSince) > unhealthyAfter) {
 			return p.Fault(f.Position(), f.Err).Error()

@@ -128,6 +128,12 @@ func (w *topicWatch) wake(alarm *backoff.Alarm) {
 
 func (w *topicWatch) onMetadata(req *metadata.Request, reply wire.Reply) {
 	gone, err := w.cluster.Handle(w.now, req, reply)
+	if errors.Is(err, metadata.ErrSuperseded) {
+		return
+	}
+	if errors.Is(err, sarama.ErrRebootstrapRequired) {
+		w.fetcher.Reroute() // no leader has an address now
+	}
 	if err != nil {
 		w.report.last = err
 		w.lookups.onMetadataFailed(req, err)

@@ -102,6 +102,10 @@ func (c *Client) Silence(now time.Time) time.Duration {
 // try another.
 func (c *Client) Tick(now time.Time, session time.Duration, needed bool) {
 	c.session = session
+	if since := c.cfg.Cluster.RebootstrapSince(); since.After(c.search.rebootstrap) {
+		c.search.rebootstrap = since
+		c.moveTo("")
+	}
 	if at := c.replaceAt(); !at.IsZero() && !now.Before(at) {
 		c.replaceSilent(now)
 	}
@@ -149,6 +153,13 @@ func (c *Client) Abort() {
 	if c.main != nil && !c.main.dropped {
 		c.main.dropped = true
 		c.cfg.Network.Drop(wire.Endpoint{Addr: c.main.addr, Lane: wire.LaneCoordinator})
+	}
+}
+
+// AbortJoin drops the connection of the JoinGroup or SyncGroup in flight.
+func (c *Client) AbortJoin() {
+	if c.join != nil {
+		c.cfg.Network.Drop(wire.Endpoint{Addr: c.join.addr, Lane: wire.LaneJoin})
 	}
 }
 

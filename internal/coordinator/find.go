@@ -26,6 +26,8 @@ type search struct {
 	stale, asking bool
 	retry         backoff.Timer
 	firstAsked    time.Time
+	unhelpful     int       // answers that named no new coordinator
+	rebootstrap   time.Time // the last one that has been acted on
 }
 
 // Rediscover says that the coordinator has moved or does not answer.
@@ -44,16 +46,28 @@ func (c *Client) find(now time.Time) {
 	call := wire.Call{Req: req, MaxVersion: 3}
 	c.cfg.Network.Send(wire.Endpoint{Addr: via, Lane: wire.LaneControl}, call, func(now time.Time, reply wire.Reply) {
 		c.search.asking = false
+		addr, err := readAddress(reply)
 		if reply.Err != nil {
 			c.cfg.Cluster.Suspect(via)
+			c.cfg.Cluster.Refresh() // which finds a broker that works sooner than one search after another
+		} else if err != nil || addr == c.addr {
+			c.noteUnhelpful(via)
 		}
-		addr, err := readAddress(reply)
 		if err != nil {
 			c.notFound(now, fmt.Errorf("find the coordinator of group %s: %w", c.cfg.Group, fault.DeniedBy(via, err)))
 		} else {
 			c.found(addr)
 		}
 	})
+}
+
+// noteUnhelpful moves on from a broker that may be out of date. One such answer
+// proves nothing: it follows every broken connection.
+func (c *Client) noteUnhelpful(via string) {
+	c.search.unhelpful++
+	if c.search.unhelpful%2 == 0 {
+		c.cfg.Cluster.AskAnother(via)
+	}
 }
 
 func readAddress(reply wire.Reply) (string, error) {
@@ -70,6 +84,10 @@ func readAddress(reply wire.Reply) (string, error) {
 
 func (c *Client) found(addr string) {
 	c.search.retry.Reset()
+	c.moveTo(addr)
+}
+
+func (c *Client) moveTo(addr string) {
 	if addr == c.addr {
 		return
 	}

@@ -29,6 +29,7 @@ var (
 	ErrAuthentication = errors.New("authentication failed")
 	ErrTLS            = errors.New("TLS setup failed")
 	ErrNotKafka       = errors.New("the peer does not speak the Kafka protocol")
+	ErrWrongCluster   = errors.New("the broker belongs to another cluster")
 )
 
 // ErrTokenEndpointBusy marks an OAuth token endpoint's answer that may be different next time.

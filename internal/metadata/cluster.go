@@ -5,9 +5,7 @@ package metadata
 import (
 	"cmp"
 	"maps"
-	"net"
 	"slices"
-	"strconv"
 	"time"
 
 	"github.com/IBM/sarama"
@@ -15,7 +13,12 @@ import (
 
 	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/kafka"
+	"github.com/kloop/kloop/internal/wire"
 )
+
+// reliableEpochs is the first version of Metadata whose leader epochs can be used.
+// Kafka 2.1 to 2.3 give stale ones during a reassignment (KAFKA-9212).
+const reliableEpochs = 9
 
 // Leader is a partition's leader. Node is -1 when there is none.
 type Leader struct{ Node, Epoch int32 }
@@ -39,21 +42,18 @@ func (t *Topic) Exists() bool { return t != nil && t.MissingSince.IsZero() && le
 // Missing reports whether a broker has said that the topic does not exist.
 func (t *Topic) Missing() bool { return t != nil && !t.MissingSince.IsZero() }
 
-// Cluster is the view of one consumer.
+// Cluster is what one consumer knows of the brokers and topics.
 type Cluster struct {
-	seeds  []string
-	nodes  map[int32]string // addresses from metadata
+	brokers
 	hinted map[int32]string // addresses from fetch replies, of nodes that metadata lacks
 	topics map[string]*Topic
 	names  map[kafka.TopicID]string
 	refresher
 }
 
-// New returns a view that knows only the seed brokers, of which there is at least one.
+// New returns a Cluster that knows only the seed brokers, of which there is at least one.
 func New(seeds []string) *Cluster {
-	c := &Cluster{seeds: seeds, nodes: map[int32]string{}, hinted: map[int32]string{}}
-	c.via = seeds[0]
-	return c
+	return &Cluster{brokers: brokers{seeds: seeds, next: seeds[0]}, hinted: map[int32]string{}}
 }
 
 // Topic returns a topic, or nil if no reply has covered it.
@@ -95,7 +95,8 @@ func (c *Cluster) leader(tp kafka.TopicPartition, id kafka.TopicID) *Leader {
 // Differ reports whether two ids are known to be those of different topics.
 func Differ(a, b kafka.TopicID) bool { return a != b && a != kafka.TopicID{} && b != kafka.TopicID{} }
 
-// Hint takes a leader from a fetch reply (KIP-951), and reports whether it is news.
+// Hint takes a leader from a fetch reply (KIP-951), and reports whether it is newer
+// than the known one.
 func (c *Cluster) Hint(tp kafka.TopicPartition, id kafka.TopicID, hint Leader) bool {
 	l := c.leader(tp, id)
 	if l == nil || hint.Epoch <= l.Epoch || c.Addr(hint.Node) == "" {
@@ -116,32 +117,30 @@ func (c *Cluster) AddNode(node int32, host string, port int32) {
 }
 
 // Address joins a host and port from a reply, or returns "" if they are no address.
-func Address(host string, port int32) string {
-	if host == "" || port <= 0 || port > 65535 {
-		return ""
-	}
-	return net.JoinHostPort(host, strconv.Itoa(int(port)))
-}
+func Address(host string, port int32) string { return wire.Address(host, port) }
 
-// absorb replaces the view, and returns the addresses that are no longer in it.
-func (c *Cluster) absorb(now time.Time, req *Request, resp *kmsg.MetadataResponse) (gone []string) {
+// setNodes replaces the brokers, and returns the addresses that are no longer in use.
+func (c *Cluster) setNodes(listed []kmsg.MetadataResponseBroker) (gone []string) {
 	before := append(c.candidates(), slices.Sorted(maps.Values(c.hinted))...)
-	clear(c.nodes)
 	clear(c.hinted)
-	for _, b := range resp.Brokers {
+	c.nodes = map[int32]string{}
+	for _, b := range listed {
 		if addr := Address(b.Host, b.Port); addr != "" && b.NodeID >= 0 {
 			c.nodes[b.NodeID] = addr
 		}
 	}
 	after := c.candidates()
-	gone = slices.DeleteFunc(before, func(addr string) bool { return slices.Contains(after, addr) })
+	return slices.DeleteFunc(before, func(addr string) bool { return slices.Contains(after, addr) })
+}
 
+// setTopics replaces the topics with those of a reply.
+func (c *Cluster) setTopics(now time.Time, req *Request, resp *kmsg.MetadataResponse) {
 	old := c.topics
 	c.topics, c.names = make(map[string]*Topic, len(resp.Topics)), make(map[kafka.TopicID]string, len(resp.Topics))
 	for i := range resp.Topics {
 		t := &resp.Topics[i]
 		if t.Topic != nil && t.ErrorCode != int16(sarama.ErrUnknownTopicOrPartition) {
-			topic := merge(old[*t.Topic], t)
+			topic := merge(old[*t.Topic], t, resp.Version)
 			topic.Err = fault.DeniedBy(req.Addr, topic.Err)
 			c.topics[*t.Topic] = topic
 		}
@@ -159,10 +158,12 @@ func (c *Cluster) absorb(now time.Time, req *Request, resp *kmsg.MetadataRespons
 			}
 		}
 	}
-	return gone
 }
 
-func merge(old *Topic, reply *kmsg.MetadataResponseTopic) *Topic {
+func sameTopic(a, b *Topic) bool { return a.ID == b.ID && slices.Equal(a.Leaders, b.Leaders) }
+
+// merge returns a topic as a reply has it, except for what is known to be newer.
+func merge(old *Topic, reply *kmsg.MetadataResponseTopic, version int16) *Topic {
 	if err := fault.Code(reply.ErrorCode, nil); err != nil {
 		if !old.Exists() {
 			return &Topic{Err: err}
@@ -171,6 +172,9 @@ func merge(old *Topic, reply *kmsg.MetadataResponseTopic) *Topic {
 	}
 	t := &Topic{ID: reply.TopicID, Leaders: slices.Repeat([]Leader{NoLeader}, len(reply.Partitions))}
 	for _, p := range reply.Partitions {
+		if version < reliableEpochs {
+			p.LeaderEpoch = -1
+		}
 		if p.Partition >= 0 && int(p.Partition) < len(t.Leaders) {
 			t.Leaders[p.Partition] = Leader{max(p.Leader, -1), max(p.LeaderEpoch, -1)}
 		}

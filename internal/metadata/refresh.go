@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/IBM/sarama"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kloop/kloop/internal/backoff"
@@ -13,10 +14,30 @@ import (
 	"github.com/kloop/kloop/internal/wire"
 )
 
-// calmAfter is how long refreshes must have paused for their backoff to start over.
-const calmAfter = 5 * time.Second
+const (
+	// backoffResetAfter is how long refreshes must have paused for their backoff to start over.
+	backoffResetAfter = 5 * time.Second
+	// stagger is how long a broker that is not known to work may take before the
+	// next one is asked as well.
+	stagger = time.Second
+	// maxUnchanged is how many answers in a row may change nothing, while something
+	// is wrong, before the broker is suspected of being out of date.
+	maxUnchanged = 2
+)
+
+// ErrSuperseded comes from Handle for a request that another broker has answered first.
+var ErrSuperseded = errors.New("another broker has answered first")
 
 var errNoBrokers = errors.New("the metadata names no broker")
+
+// need says when the next request is due.
+type need uint8
+
+const (
+	needNone need = iota
+	needAfterBackoff
+	needNow
+)
 
 // refresher is the part of a Cluster that schedules requests.
 type refresher struct {
@@ -25,14 +46,18 @@ type refresher struct {
 
 	wanted []string
 	all    bool
-	via    string // the broker to ask
 
-	stale, urgent bool
-	flight        bool
-	seq           uint64
-	retry         backoff.Timer
-	answered      time.Time
-	failures      int // in a row
+	need     need
+	inFlight []*Request // oldest first; the first answer settles them all
+	asked    []string   // since there was last none in flight
+	seq      uint64
+	retry    backoff.Timer
+	answered time.Time
+	failures int // in this round of the brokers
+	// complaints counts the answers in a row that changed nothing and were
+	// followed by Refresh. unchanged says that the latest one changed nothing.
+	complaints int
+	unchanged  bool
 }
 
 // Request is one Metadata request.
@@ -56,35 +81,31 @@ func (c *Cluster) Want(topics []string, all bool) {
 	}
 }
 
-// Refresh asks for new metadata, with backoff while it is asked for again and again.
-func (c *Cluster) Refresh() { c.stale = true }
+// Refresh says that the metadata seems to be wrong. New metadata is fetched, with
+// backoff if this goes on, and from another broker if the answers do not change.
+func (c *Cluster) Refresh() {
+	c.need = max(c.need, needAfterBackoff)
+	if c.unchanged {
+		c.unchanged = false
+		c.complaints++
+	}
+}
 
 // RefreshNow asks for new metadata at once. It returns the Seq of the first
 // request that is sent after the call.
 func (c *Cluster) RefreshNow() uint64 {
-	c.stale, c.urgent = true, true
+	c.need = needNow
 	return c.seq + 1
 }
 
-// Via is the broker to ask for anything that any broker knows.
-func (c *Cluster) Via() string { return c.via }
-
-// Brokers counts the addresses that a round of failures goes through.
-func (c *Cluster) Brokers() int { return len(c.candidates()) }
-
-// candidates lists the known brokers and then the seeds, so that a cluster whose
-// every address has changed is found again.
-func (c *Cluster) candidates() []string {
-	var addrs []string
-	for _, node := range slices.Sorted(maps.Keys(c.nodes)) {
-		addrs = append(addrs, c.nodes[node])
+// rebootstrap forgets every broker but the seeds (KIP-1102).
+func (c *Cluster) rebootstrap(now time.Time) {
+	c.setNodes(nil)
+	c.working = ""
+	c.rebootstrapSince = backoff.Earlier(c.rebootstrapSince, now)
+	if !slices.Contains(c.seeds, c.next) {
+		c.next = c.seeds[0]
 	}
-	seen := map[string]bool{}
-	return slices.DeleteFunc(append(addrs, c.seeds...), func(addr string) bool {
-		dup := seen[addr]
-		seen[addr] = true
-		return dup
-	})
 }
 
 func (c *Cluster) expiry() time.Time {
@@ -96,16 +117,49 @@ func (c *Cluster) expiry() time.Time {
 
 // Next returns the request that is due, or nil.
 func (c *Cluster) Next(now time.Time) *Request {
-	if at := c.expiry(); !at.IsZero() && !now.Before(at) && !c.flight {
-		c.stale = true
+	if len(c.inFlight) > 0 {
+		addr, at := c.nextStaggered()
+		if addr == "" || now.Before(at) {
+			return nil
+		}
+		c.next = addr
+		return c.request(now)
 	}
-	if c.flight || !c.stale || !c.urgent && !c.retry.Due(now) {
+	if at := c.expiry(); !at.IsZero() && !now.Before(at) {
+		c.need = max(c.need, needAfterBackoff)
+	}
+	if c.need == needNone || c.need == needAfterBackoff && !c.retry.Due(now) {
 		return nil
 	}
-	if c.failures == 0 && now.Sub(c.answered) > calmAfter {
+	if now.Sub(c.retry.At()) > backoffResetAfter {
 		c.retry.Reset()
 	}
-	c.flight, c.stale, c.urgent = true, false, false
+	if c.complaints >= maxUnchanged && c.working != "" && len(c.nodes) > 0 {
+		c.complaints, c.next = 0, after(c.addresses(), c.working)
+	}
+	c.need, c.asked = needNone, nil
+	return c.request(now)
+}
+
+// nextStaggered returns whom to ask besides those in flight, and when, or "". All
+// the seeds may be asked at once, but only two of the known brokers, since a slow
+// answer may just be a large one.
+func (c *Cluster) nextStaggered() (addr string, at time.Time) {
+	if len(c.inFlight) == 0 || len(c.inFlight) > 1 && len(c.nodes) > 0 {
+		return "", time.Time{}
+	}
+	newest := c.inFlight[len(c.inFlight)-1]
+	if newest.Addr == c.working {
+		return "", time.Time{}
+	}
+	addr = after(c.candidates(), c.asked[len(c.asked)-1])
+	if slices.Contains(c.asked, addr) {
+		return "", time.Time{}
+	}
+	return addr, newest.Sent.Add(stagger)
+}
+
+func (c *Cluster) request(now time.Time) *Request {
 	c.seq++
 	req := kmsg.NewPtrMetadataRequest() // AllowAutoTopicCreation stays false
 	if !c.all {
@@ -114,49 +168,74 @@ func (c *Cluster) Next(now time.Time) *Request {
 			req.Topics[i].Topic = &topic
 		}
 	}
-	// v7, of Kafka 2.1, is the first with leader epochs.
-	call := wire.Call{Req: req, MinVersion: 7, MaxVersion: 13}
-	return &Request{Call: call, Addr: c.via, Topics: c.wanted, Seq: c.seq, Sent: now}
+	// v7 is that of Kafka 2.1. While one broker works, no other's failure needs a decision.
+	call := wire.Call{Req: req, MinVersion: 7, MaxVersion: 13, Hinted: c.working != "" && c.working != c.next}
+	sent := &Request{Call: call, Addr: c.next, Topics: c.wanted, Seq: c.seq, Sent: now}
+	c.inFlight, c.asked = append(c.inFlight, sent), append(c.asked, c.next)
+	return sent
 }
 
-// Handle takes a reply. It returns the addresses that have left the cluster, or
-// the failure, after which the next broker is asked.
+// Handle takes a reply. It returns the addresses that are no longer in use, or
+// the failure, after which the next broker is asked. A failure may also make the
+// Cluster forget its brokers; see RebootstrapSince.
 func (c *Cluster) Handle(now time.Time, req *Request, reply wire.Reply) (gone []string, err error) {
-	c.flight = false
-	err = reply.Err
-	if resp, ok := reply.Resp.(*kmsg.MetadataResponse); ok {
-		if err = fault.Code(resp.ErrorCode, nil); err == nil && len(resp.Brokers) == 0 {
-			err = errNoBrokers
+	i := slices.Index(c.inFlight, req)
+	if i < 0 {
+		return nil, ErrSuperseded
+	}
+	c.inFlight = slices.Delete(c.inFlight, i, i+1)
+	resp, answered := reply.Resp.(*kmsg.MetadataResponse)
+	switch {
+	case !answered:
+		return nil, c.fail(now, req, reply.Err)
+	case len(resp.Brokers) == 0:
+		return nil, c.fail(now, req, &fault.Broker{Addr: req.Addr, Err: errNoBrokers})
+	}
+
+	oldNodes, oldTopics := c.nodes, c.topics
+	gone = c.setNodes(resp.Brokers)
+	c.setTopics(now, req, resp)
+	c.unchanged = maps.Equal(oldNodes, c.nodes) && maps.EqualFunc(oldTopics, c.topics, sameTopic)
+	if !c.unchanged {
+		c.complaints = 0
+	}
+	if len(oldNodes) == 0 {
+		for _, slower := range c.inFlight {
+			gone = append(gone, slower.Addr)
 		}
-		if err == nil {
-			c.failures, c.answered = 0, now
-			c.retry.Fail(now)
-			return c.absorb(now, req, resp), nil
-		}
-		err = &fault.Broker{Addr: req.Addr, Err: err}
+	}
+	c.inFlight, c.next, c.working = nil, req.Addr, req.Addr
+	c.failures, c.answered, c.rebootstrapSince = 0, now, time.Time{}
+	c.retry.Fail(now)
+	return gone, nil
+}
+
+// fail moves on to the next broker at once, and backs off after trying them all.
+func (c *Cluster) fail(now time.Time, req *Request, err error) error {
+	fromSeeds := errors.Is(err, sarama.ErrRebootstrapRequired)
+	if fromSeeds {
+		c.rebootstrap(now)
 	}
 	c.Suspect(req.Addr)
-	c.stale = true
-	if c.failures++; c.failures%c.Brokers() == 0 {
+	c.failures++
+	switch {
+	case len(c.inFlight) > 0:
+	case fromSeeds, c.failures >= c.Brokers():
+		c.need = max(c.need, needAfterBackoff)
+		c.failures = 0
 		c.retry.Fail(now)
-	} else {
-		c.urgent = true
+	default:
+		c.need = needNow
 	}
-	return nil, err
+	return err
 }
 
 // Wake adds the time of the next refresh.
 func (c *Cluster) Wake(alarm *backoff.Alarm) {
-	if c.stale {
+	if c.need != needNone {
 		alarm.Add(c.retry.At())
 	}
+	_, staggered := c.nextStaggered()
+	alarm.Add(staggered)
 	alarm.Add(c.expiry())
-}
-
-// Suspect says that a broker has failed. If it is the one to ask, the next is.
-func (c *Cluster) Suspect(addr string) {
-	if c.via == addr {
-		addrs := c.candidates()
-		c.via = addrs[(slices.Index(addrs, addr)+1)%len(addrs)]
-	}
 }

@@ -30,14 +30,14 @@ func ParseBrokers(brokers []string) ([]string, error) {
 	for _, entry := range brokers {
 		if at := strings.LastIndexByte(entry, '@'); at >= 0 {
 			host, _, _ := strings.Cut(entry[at+1:], ",")
-			return nil, fmt.Errorf("broker address %q: credentials do not go in an address; use a SASL option", "...@"+shown(host))
+			return nil, fmt.Errorf("broker address %q: credentials do not go in an address; use a SASL option", "...@"+withoutSettings(host))
 		}
 	}
 	var addrs []string
 	for _, typed := range splitList(brokers) {
 		addr, _, err := parseAddress(typed)
 		if err != nil {
-			return nil, fmt.Errorf("broker address %q: %w", shown(typed), err)
+			return nil, fmt.Errorf("broker address %q: %w", withoutSettings(typed), err)
 		}
 		if !slices.Contains(addrs, addr) {
 			addrs = append(addrs, addr)
@@ -56,7 +56,7 @@ func TLSScheme(brokers []string) (addr string, wantsTLS bool) {
 		return "", false
 	}
 	for _, typed := range splitList(brokers) {
-		if addr, wantsTLS, _ = parseAddress(typed); wantsTLS {
+		if addr, wantsTLS, _ := parseAddress(typed); wantsTLS {
 			return addr, true
 		}
 	}
@@ -75,8 +75,8 @@ func splitList(entries []string) []string {
 	return list
 }
 
-// shown cuts a typed address where settings, which may be secret, could start.
-func shown(typed string) string {
+// withoutSettings cuts a typed address where settings, which may be secret, could start.
+func withoutSettings(typed string) string {
 	if i := strings.IndexAny(typed, "?#;="); i >= 0 {
 		typed = typed[:i+1] + "..."
 	}
@@ -85,7 +85,8 @@ func shown(typed string) string {
 
 func parseAddress(typed string) (addr string, wantsTLS bool, err error) {
 	if scheme, rest, ok := strings.Cut(typed, "://"); ok {
-		if wantsTLS, ok = schemeWantsTLS[strings.ToUpper(scheme)]; !ok {
+		wantsTLS, ok = schemeWantsTLS[strings.ToUpper(scheme)]
+		if !ok {
 			return "", false, errors.New("unknown prefix; use host:port, alone or after PLAINTEXT://, SSL://, SASL_PLAINTEXT:// or SASL_SSL://")
 		}
 		typed = strings.TrimSuffix(rest, "/")
@@ -114,7 +115,8 @@ func splitHostPort(s string) (host, port string, err error) {
 	if !strings.Contains(s, ":") || strings.HasSuffix(s, "]") {
 		s += ":" + defaultPort
 	}
-	if host, port, err = net.SplitHostPort(s); err != nil {
+	host, port, err = net.SplitHostPort(s)
+	if err != nil {
 		return "", "", errors.New("it is not host:port; an IPv6 address goes in brackets, as in [::1]:9092")
 	}
 	return host, port, nil

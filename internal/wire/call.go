@@ -46,9 +46,9 @@ type Call struct {
 
 // Reply is the outcome of a Call: Err, or else Resp or Body.
 type Reply struct {
-	// Resp has the type that goes with the request. It is nil for a Fetch.
+	// Resp has the type that goes with the request. It is nil for Fetch and ShareFetch.
 	Resp kmsg.Response
-	// Body is a Fetch reply after its header, unparsed. It is a slice of Buf,
+	// Body is their reply after its header, unparsed. It is a slice of Buf,
 	// whose one reference passes to the receiver.
 	Body []byte
 	Buf  *buffer.Buf

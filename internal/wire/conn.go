@@ -23,51 +23,50 @@ var errExpired = errors.New("timed out")
 type conn struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
-	timer  *time.Timer
 	closed chan struct{}
 
-	socket net.Conn
+	socket *timedSocket
 	stream net.Conn // the socket, or TLS over it
 	frames frameReader
 	format *kmsg.RequestFormatter
 	out    []byte
 	nextID int32
 
-	versions     versions
-	lastUsed     time.Time
-	throttled    time.Time // no request before this
-	sessionStart time.Time
-	session      time.Duration // 0: the SASL session does not end
+	versions       versions
+	session        saslSession
+	verified       bool // it is known to lead to the pool's cluster
+	throttledUntil time.Time
 }
 
-// newConn takes over socket, and closes it at the deadline unless c.timer is
-// stopped first.
-func newConn(ctx context.Context, socket net.Conn, clientID string, deadline time.Time) *conn {
+// newConn takes over socket. Until the socket's timer is stopped, a silence of
+// timeout ends the connection.
+func newConn(ctx context.Context, socket net.Conn, to *peer, clientID string, timeout time.Duration) *conn {
 	c := &conn{
 		closed: make(chan struct{}),
-		socket: socket,
-		stream: socket,
 		format: kmsg.NewRequestFormatter(kmsg.FormatterClientID(clientID)),
 		nextID: firstCorrelationID,
 	}
 	c.ctx, c.cancel = context.WithCancelCause(ctx)
-	c.timer = time.AfterFunc(time.Until(deadline), func() { c.cancel(errExpired) })
+	c.socket = newTimedSocket(socket, timeout, func() { c.cancel(errExpired) })
+	c.stream = c.socket
+	to.open.Store(c, nil)
 	context.AfterFunc(c.ctx, func() {
 		defer close(c.closed)
-		// Not the TLS stream, whose Close writes to a peer that may not be reading.
+		to.open.Delete(c)
+		// Closing the TLS stream instead would write to a peer that may not be reading.
 		_ = socket.Close()
 	})
 	return c
 }
 
 func (c *conn) close() {
-	c.timer.Stop()
+	c.socket.timer.Stop()
 	c.cancel(net.ErrClosed)
 	<-c.closed
 }
 
-// blame returns why I/O failed: err, unless this side closed the socket.
-func (c *conn) blame(err error, what string, timeout time.Duration) error {
+// explainFailure returns why I/O failed: err, unless this side closed the socket.
+func (c *conn) explainFailure(err error, what string, timeout time.Duration) error {
 	switch cause := context.Cause(c.ctx); {
 	case cause == nil:
 		return err
@@ -78,31 +77,20 @@ func (c *conn) blame(err error, what string, timeout time.Duration) error {
 	}
 }
 
-func (c *conn) waitOutThrottle() {
-	if c.throttled.IsZero() {
-		return
-	}
-	t := time.NewTimer(time.Until(c.throttled))
-	defer t.Stop()
-	c.throttled = time.Time{}
-	select {
-	case <-t.C:
-	case <-c.ctx.Done():
-	}
-}
-
 // usable reports whether the connection can carry a request that the broker may
 // hold for wait.
 func (c *conn) usable(wait time.Duration, lane Lane) bool {
-	idle := time.Since(c.lastUsed)
-	if c.ctx.Err() != nil || idle > maxIdle {
+	idle := c.socket.silence()
+	switch {
+	case c.ctx.Err() != nil, idle > maxIdle, !c.session.hasRoomFor(wait):
 		return false
-	}
-	if percent := c.session / 100; percent > 0 &&
-		time.Since(c.sessionStart) > max(percent*sessionUsable-wait, percent*sessionFresh) {
+	case lane == LaneJoin && idle > maxJoinIdle:
 		return false
+	case lane == LaneFetch && idle < busyWindow:
+		return true
+	default:
+		return hasNoPendingData(c.socket.Conn)
 	}
-	return lane == LaneFetch && idle < busyWindow || quiet(c.socket)
 }
 
 // call negotiates a version, sends the request and reads its reply.
@@ -116,24 +104,23 @@ func (c *conn) call(call Call, timeout time.Duration, maxFetchReply int) (Reply,
 	timeout = max(timeout+call.Wait, timeout, call.Wait) // whatever the sign or size of Wait
 
 	reply := Reply{Version: version}
-	c.timer.Reset(timeout)
-	if req.Key() == kmsg.Fetch.Int16() {
+	c.socket.startTimer(timeout)
+	if key := kmsg.Key(req.Key()); key == kmsg.Fetch || key == kmsg.ShareFetch {
 		err = c.fetch(req, maxFetchReply, &reply)
 	} else {
 		reply.Resp, err = c.request(req, MaxReply)
 	}
-	if !c.timer.Stop() {
+	if !c.socket.timer.Stop() {
 		c.cancel(errExpired) // now, or the timer could end the next request instead
 	}
 	if err != nil {
 		name := kmsg.NameForKey(req.Key())
-		return Reply{}, c.blame(fmt.Errorf("%s: %w", name, err), name, timeout)
+		return Reply{}, c.explainFailure(fmt.Errorf("%s v%d: %w", name, version, err), name, timeout)
 	}
-	c.lastUsed = time.Now()
 	if t, ok := reply.Resp.(kmsg.ThrottleResponse); ok {
 		// Before KIP-219 the broker has already served the time by delaying its reply.
 		if ms, owed := t.Throttle(); owed && ms > 0 {
-			c.throttled = c.lastUsed.Add(min(time.Duration(ms)*time.Millisecond, MaxThrottle))
+			c.throttledUntil = time.Now().Add(min(time.Duration(ms)*time.Millisecond, MaxThrottle))
 		}
 	}
 	return reply, nil
@@ -179,4 +166,15 @@ func (c *conn) write(req kmsg.Request) (int32, error) {
 		return id, fmt.Errorf("%w: %w", errUnsent, err)
 	}
 	return id, nil
+}
+
+// sleep waits for d, or until ctx ends.
+func sleep(ctx context.Context, d time.Duration) {
+	if d <= 0 {
+		return
+	}
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
 }

@@ -21,10 +21,7 @@ import (
 
 // probe reports whether test holds on a new connection to addr.
 func (d *dialer) probe(ctx context.Context, addr string, test func(*conn) bool) bool {
-	if ctx.Err() != nil {
-		return false
-	}
-	c, err := d.open(ctx, addr, "kloop-probe", time.Now().Add(min(probeTimeout, d.cfg.DialTimeout)))
+	c, err := d.open(ctx, addr, "kloop-probe", min(probeTimeout, d.cfg.DialTimeout))
 	if err != nil {
 		return false
 	}
@@ -34,7 +31,7 @@ func (d *dialer) probe(ctx context.Context, addr string, test func(*conn) bool) 
 
 var errWantsPlaintext = fmt.Errorf("%w: this port speaks plaintext Kafka, and TLS is configured", fault.ErrTLS)
 
-func speaksPlaintext(c *conn) bool { return c.negotiate() == nil }
+func (d *dialer) speaksPlaintext(c *conn) bool { return c.negotiate(d.cfg.MaxRelease) == nil }
 
 // watchHandshake ends c if its TLS handshake stalls and the port proves to be
 // plaintext. A broker that takes the first bytes of TLS for a length waits for
@@ -44,7 +41,7 @@ func (d *dialer) watchHandshake(c *conn, addr string) (stop func()) {
 	ended := make(chan struct{})
 	stalled := time.AfterFunc(min(stalledHandshake, d.cfg.DialTimeout/2), func() {
 		defer close(ended)
-		if _, known := d.greeted.Load(addr); !known && d.probe(ctx, addr, speaksPlaintext) {
+		if !d.peer(addr).gaveVersions.Load() && d.probe(ctx, addr, d.speaksPlaintext) {
 			c.cancel(errWantsPlaintext)
 		}
 	})
@@ -58,7 +55,7 @@ func (d *dialer) watchHandshake(c *conn, addr string) (stop func()) {
 
 // explainGreeting looks for a TLS mismatch behind an error from greet.
 func (d *dialer) explainGreeting(ctx context.Context, addr string, err error) error {
-	if _, known := d.greeted.Load(addr); known {
+	if d.peer(addr).gaveVersions.Load() {
 		return err
 	}
 	speaksTLS := func(c *conn) bool {
@@ -67,9 +64,9 @@ func (d *dialer) explainGreeting(ctx context.Context, addr string, err error) er
 		return err == nil || untrusted || tlsAlert(err)
 	}
 	switch {
-	case errors.Is(err, errHandshakeCut) && d.probe(ctx, addr, speaksPlaintext):
+	case errors.Is(err, errHandshakeCut) && d.probe(ctx, addr, d.speaksPlaintext):
 		return errWantsPlaintext
-	case d.cfg.TLS == nil && errors.Is(err, errHungUp) && !d.probe(ctx, addr, speaksPlaintext) && d.probe(ctx, addr, speaksTLS):
+	case d.cfg.TLS == nil && errors.Is(err, errHungUp) && !d.probe(ctx, addr, d.speaksPlaintext) && d.probe(ctx, addr, speaksTLS):
 		return errWantsTLS
 	default:
 		return err
@@ -77,12 +74,13 @@ func (d *dialer) explainGreeting(ctx context.Context, addr string, err error) er
 }
 
 // explainFirstRequest looks for a SASL listener behind a hang-up on the first
-// request after ApiVersions. One lists its mechanisms when asked for one that it
-// lacks, and hangs up on a harmless request both before and after that. Less would
-// not do: some brokers list mechanisms on any listener, and cuts come in bursts.
+// request after ApiVersions. Such a listener lists its mechanisms when asked for
+// one that it lacks, and hangs up on a harmless request both before and after that.
+// All three probes are needed, because some brokers list mechanisms on any
+// listener, and because resets come in bursts.
 func (d *dialer) explainFirstRequest(ctx context.Context, addr string, err error) error {
 	refuses := func() bool {
-		if _, known := d.admitted.Load(addr); known {
+		if d.peer(addr).gaveReply.Load() {
 			return false
 		}
 		_, askErr := d.ask(ctx, addr, kmsg.NewPtrDescribeGroupsRequest(), 5)
@@ -92,7 +90,8 @@ func (d *dialer) explainFirstRequest(ctx context.Context, addr string, err error
 		return err
 	}
 	resp, _ := d.ask(ctx, addr, &kmsg.SASLHandshakeRequest{Mechanism: "NONE"}, 1)
-	switch r, ok := resp.(*kmsg.SASLHandshakeResponse); {
+	r, ok := resp.(*kmsg.SASLHandshakeResponse)
+	switch {
 	case !ok || sarama.KError(r.ErrorCode) != sarama.ErrUnsupportedSASLMechanism:
 		return fmt.Errorf("%w; it answers ApiVersions and nothing else, so the listener may want SASL", err)
 	case !refuses():
@@ -103,9 +102,9 @@ func (d *dialer) explainFirstRequest(ctx context.Context, addr string, err error
 	}
 }
 
-var errNoVerdict = errors.New("the probe got no answer")
+var errProbeUnanswered = errors.New("the probe got no answer")
 
-// ask makes one request on a probe's connection. Any error but errNoVerdict is
+// ask makes one request on a probe's connection. Any error but errProbeUnanswered is
 // the broker's reaction to that request.
 func (d *dialer) ask(ctx context.Context, addr string, req kmsg.Request, maxVersion int16) (resp kmsg.Response, err error) {
 	asked := d.probe(ctx, addr, func(c *conn) bool {
@@ -113,7 +112,8 @@ func (d *dialer) ask(ctx context.Context, addr string, req kmsg.Request, maxVers
 			return false
 		}
 		var version int16
-		if version, err = c.versions.pick(req.Key(), 0, maxVersion); err != nil {
+		version, err = c.versions.pick(req.Key(), 0, maxVersion)
+		if err != nil {
 			return false
 		}
 		req.SetVersion(version)
@@ -121,7 +121,7 @@ func (d *dialer) ask(ctx context.Context, addr string, req kmsg.Request, maxVers
 		return c.ctx.Err() == nil
 	})
 	if !asked {
-		return nil, errNoVerdict
+		return nil, errProbeUnanswered
 	}
 	return resp, err
 }

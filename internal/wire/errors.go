@@ -31,29 +31,28 @@ var (
 
 // Permanent reports whether trying again cannot cure err.
 func Permanent(err error) bool {
-	for _, cause := range []error{
-		fault.ErrAuthentication, fault.ErrTLS, fault.ErrNotKafka,
-		sarama.ErrUnsupportedVersion, errTooLarge, errUnencodable,
-	} {
-		if errors.Is(err, cause) {
-			return true
-		}
-	}
-	return false
+	_, mayPass := errors.AsType[temporary](err)
+	return !mayPass && fault.Is(err, fault.ErrAuthentication, fault.ErrTLS, fault.ErrNotKafka, fault.ErrWrongCluster,
+		sarama.ErrUnsupportedVersion, errTooLarge, errUnencodable)
 }
 
-// worded is an error that matches its causes but does not repeat their text,
+// temporary marks an error as not Permanent, whatever its cause.
+type temporary struct{ error }
+
+func (e temporary) Unwrap() error { return e.error }
+
+// rewordedError is an error that matches its causes but does not repeat their text,
 // which may mislead or hold a secret.
-type worded struct {
+type rewordedError struct {
 	text   string
 	causes []error
 }
 
-func (e *worded) Error() string   { return e.text }
-func (e *worded) Unwrap() []error { return e.causes }
+func (e *rewordedError) Error() string   { return e.text }
+func (e *rewordedError) Unwrap() []error { return e.causes }
 
 func timedOut(what string, after time.Duration) error {
-	return &worded{fmt.Sprintf("%s timed out after %v", what, after), []error{os.ErrDeadlineExceeded}}
+	return &rewordedError{fmt.Sprintf("%s timed out after %v", what, after), []error{os.ErrDeadlineExceeded}}
 }
 
 // peerLeft reports whether a failed read or write means that the peer closed

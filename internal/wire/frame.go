@@ -35,7 +35,7 @@ func (f *frameReader) start(r io.Reader, id int32, limit int) (size int, got []b
 	n, err := io.ReadAtLeast(r, f.head[:], prefixBytes)
 	head := f.head[:n]
 	if err != nil {
-		if named := nameForeign(head); named != nil {
+		if named := otherProtocolError(head); named != nil {
 			return 0, nil, named
 		}
 		if n == 0 && peerLeft(err) {
@@ -45,7 +45,7 @@ func (f *frameReader) start(r io.Reader, id int32, limit int) (size int, got []b
 	}
 	length := int(int32(binary.BigEndian.Uint32(head)))
 	if gotID := int32(binary.BigEndian.Uint32(head[lengthBytes:])); gotID != id {
-		if named := nameForeign(head); named != nil {
+		if named := otherProtocolError(head); named != nil {
 			return 0, nil, named
 		}
 		// The bytes are not shown: a peer that echoes would put credentials there.
@@ -88,7 +88,8 @@ func (f *frameReader) readPooled(r io.Reader, id int32, flexible bool, limit int
 	}
 	buf = buffer.Get(size)
 	body = buf.B
-	if _, err = io.ReadFull(r, body[copy(body, got):]); err != nil {
+	_, err = io.ReadFull(r, body[copy(body, got):])
+	if err != nil {
 		err = fmt.Errorf("the reply was cut short: %w", err)
 	} else if flexible {
 		body, err = skipTags(body)
@@ -105,7 +106,8 @@ func decode(req kmsg.Request, payload []byte) (kmsg.Response, error) {
 	// ApiVersions keeps the old header so that a client of any age can read it.
 	if req.IsFlexible() && req.Key() != kmsg.ApiVersions.Int16() {
 		var err error
-		if payload, err = skipTags(payload); err != nil {
+		payload, err = skipTags(payload)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -124,8 +126,10 @@ func skipTags(b []byte) ([]byte, error) {
 	if n <= 0 {
 		return nil, errBadTags
 	}
-	for b = b[n:]; count > 0; count-- {
-		if _, n = binary.Uvarint(b); n <= 0 {
+	b = b[n:]
+	for range count {
+		_, n := binary.Uvarint(b) // the tag
+		if n <= 0 {
 			return nil, errBadTags
 		}
 		b = b[n:]
@@ -138,8 +142,8 @@ func skipTags(b []byte) ([]byte, error) {
 	return b, nil
 }
 
-// nameForeign returns an error if head is how another protocol starts.
-func nameForeign(head []byte) error {
+// otherProtocolError returns an error if head is how another protocol starts.
+func otherProtocolError(head []byte) error {
 	const alertRecord, handshakeRecord, tlsMajor = 0x15, 0x16, 3
 	switch {
 	case bytes.HasPrefix(head, []byte("HTTP/")):

@@ -15,8 +15,8 @@ const (
 	// to decode a reply are linear in its size.
 	MaxReply = 32 << 20
 
-	// replyChunk is how much of a reply under MaxReply is allocated on the word
-	// of its length. Past that, the buffer grows as the bytes arrive.
+	// replyChunk is how much of a reply under MaxReply is allocated before its
+	// bytes arrive. Past that, the buffer grows as the bytes arrive.
 	replyChunk = 256 << 10
 
 	// MaxSCRAMIterations bounds the hashing that a peer can ask for. Kafka
@@ -44,6 +44,21 @@ const (
 	// forget one without a word from four minutes on, and Kafka closes it at ten.
 	maxIdle = 3 * time.Minute
 
+	// maxJoinIdle is the same for JoinGroup and SyncGroup. A join may wait for
+	// minutes, so no timeout would show in time that its connection is dead.
+	maxJoinIdle = 5 * time.Second
+
+	// overdueAfter is how late a reply must be for a Drop to count as a timeout.
+	overdueAfter = time.Second
+
+	// rateLimitPause is the wait before the next try at a broker that limits the
+	// rate of new connections.
+	rateLimitPause = time.Second
+
+	// foreignGrace is how long an address may lead to another cluster before that
+	// is permanent. Kafka drops a dead broker from its metadata after 9 s.
+	foreignGrace = 10 * time.Second
+
 	// busyWindow is how soon after its last reply a fetch connection is taken
 	// to be open without a system call to check.
 	busyWindow = 100 * time.Millisecond
@@ -64,9 +79,9 @@ const (
 	// suspected of being plaintext.
 	stalledHandshake = time.Second
 
-	// strayGrace is how long Close waits for a dialer, a token provider or a
+	// abandonedGrace is how long Close waits for a dialer, a token provider or a
 	// Kerberos login that goes on after it was cancelled.
-	strayGrace = 250 * time.Millisecond
+	abandonedGrace = 250 * time.Millisecond
 )
 
 // The buffers of a connection.

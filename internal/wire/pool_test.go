@@ -99,7 +99,7 @@ func TestCloseLeavesADialerThatIgnoresCancellationBehind(t *testing.T) {
 		synctest.Wait()
 		start := time.Now()
 		c.Close()
-		require.Equal(t, strayGrace, time.Since(start))
+		require.Equal(t, abandonedGrace, time.Since(start))
 		requireFailure(t, <-reply, ErrDropped, false, "")
 		close(release)
 		silent(far) // returns only if the late connection is closed

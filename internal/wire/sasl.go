@@ -16,10 +16,24 @@ import (
 	"github.com/kloop/kloop/internal/fault"
 )
 
-// errLoginCut is a broker that hung up on credentials instead of answering.
-var errLoginCut = errors.New("the broker closed the connection during the SASL exchange")
+var (
+	errLoginCut    = errors.New("the broker closed the connection during the SASL exchange")
+	errRateLimited = errors.New("the broker limits the rate of new connections")
+)
 
-// login authenticates c by lending it to sarama.
+// saslSession is how long a login lasts. A lifetime of 0 does not end.
+type saslSession struct {
+	start    time.Time
+	lifetime time.Duration
+}
+
+// hasRoomFor reports whether a request that the broker may hold for wait can still start.
+func (s saslSession) hasRoomFor(wait time.Duration) bool {
+	percent := s.lifetime / 100
+	return percent == 0 || time.Since(s.start) <= max(percent*sessionUsable-wait, percent*sessionFresh)
+}
+
+// login has sarama authenticate c.
 func (d *dialer) login(c *conn, addr string) error {
 	const what = "the SASL login"
 	cfg, err := d.loginConfig(c.versions)
@@ -29,37 +43,38 @@ func (d *dialer) login(c *conn, addr string) error {
 	sasl := &cfg.Net.SASL
 	secrets := []string{sasl.Password, sasl.GSSAPI.Password}
 	if sasl.Mechanism == sarama.SASLTypeOAuth && sasl.TokenProvider != nil {
-		token, err := await(c.ctx, &d.strays, sasl.TokenProvider.Token, nil)
+		token, err := await(c.ctx, &d.abandoned, sasl.TokenProvider.Token, nil)
 		if err == nil && token == nil {
 			err = errors.New("it returned no token")
 		}
 		if err != nil {
-			return c.blame(localFailure(cfg, "the token provider failed: ", err, secrets), "the token provider", d.cfg.DialTimeout)
+			return c.explainFailure(localFailure(cfg, "the token provider failed: ", err, secrets), "the token provider", d.cfg.DialTimeout)
 		}
 		sasl.TokenProvider = fixedToken{token}
 		secrets = append(secrets, token.Token)
 	}
 
-	loan := &loan{Conn: c.stream, frames: &c.frames, mechanism: sasl.Mechanism}
-	settled, settle := context.WithCancel(c.ctx)
-	defer settle()
-	loan.settle = settle
-	cfg.Net.Proxy.Enable, cfg.Net.Proxy.Dialer = true, loan
-	guardCallbacks(cfg, loan)
-	// Apart, because a Kerberos login talks to its KDC and cannot be cancelled.
-	_, err = await(c.ctx, &d.strays, func() (struct{}, error) { return struct{}{}, handshake(cfg, addr, settled.Done()) }, nil)
-	if c.ctx.Err() != nil { // sarama may still hold the loan
-		return c.blame(c.ctx.Err(), what, d.cfg.DialTimeout)
+	sc := &saslConn{Conn: c.stream, frames: &c.frames, mechanism: sasl.Mechanism}
+	ioEnded, endIO := context.WithCancel(c.ctx)
+	defer endIO()
+	sc.endIO = endIO
+	cfg.Net.Proxy.Enable, cfg.Net.Proxy.Dialer = true, sc
+	guardCallbacks(cfg, sc)
+	// It gets its own goroutine, because a Kerberos login talks to its KDC and cannot be cancelled.
+	_, err = await(c.ctx, &d.abandoned, func() (struct{}, error) { return struct{}{}, handshake(cfg, addr, ioEnded.Done()) }, nil)
+	if c.ctx.Err() != nil { // sarama may still be using sc
+		return c.explainFailure(c.ctx.Err(), what, d.cfg.DialTimeout)
 	}
-	if err != nil || !loan.accepted {
-		return c.blame(loginError(cfg, loan, err, secrets), what, d.cfg.DialTimeout)
+	if err != nil || !sc.accepted {
+		return c.explainFailure(loginError(cfg, sc, err, secrets), what, d.cfg.DialTimeout)
 	}
-	c.sessionStart = loan.askedAt
-	c.session = time.Duration(min(max(loan.lifetimeMillis, 0), maxSession.Milliseconds())) * time.Millisecond
+	lifetime := time.Duration(min(max(sc.lifetimeMillis, 0), maxSession.Milliseconds())) * time.Millisecond
+	c.session = saslSession{sc.askedAt, lifetime}
+	d.loggedIn.Store(true)
 	return nil
 }
 
-func handshake(cfg *sarama.Config, addr string, settled <-chan struct{}) error {
+func handshake(cfg *sarama.Config, addr string, ioEnded <-chan struct{}) error {
 	broker := sarama.NewBroker(addr)
 	if err := broker.Open(cfg); err != nil {
 		return err
@@ -68,7 +83,7 @@ func handshake(cfg *sarama.Config, addr string, settled <-chan struct{}) error {
 	// wait. So it is called only once no more I/O is due. Kerberos needs a real
 	// KDC and real time in any case.
 	if cfg.Net.SASL.Mechanism != sarama.SASLTypeGSSAPI {
-		<-settled
+		<-ioEnded
 	}
 	_, err := broker.Connected()
 	_ = broker.Close() // ends its goroutine; after a failure it is closed already
@@ -104,27 +119,29 @@ func mechanism(cfg *sarama.Config) sarama.SASLMechanism {
 	return cmp.Or(cfg.Net.SASL.Mechanism, sarama.SASLTypePlaintext)
 }
 
-// loginError words a failed handshake from what passed through the loan, and
+// loginError describes a failed handshake from what passed through sc, and
 // from sarama's err only if the failure was on this side.
-func loginError(cfg *sarama.Config, l *loan, err error, secrets []string) error {
+func loginError(cfg *sarama.Config, sc *saslConn, err error, secrets []string) error {
 	switch {
-	case l.key == kmsg.SASLAuthenticate && errors.Is(l.err, errHungUp):
+	case sc.key == kmsg.SASLAuthenticate && errors.Is(sc.err, errHungUp):
 		return errLoginCut
-	case l.err != nil:
-		return fmt.Errorf("SASL: %w", l.err)
-	case l.code == sarama.ErrUnsupportedSASLMechanism:
-		return refused(cfg, "the mechanism is not enabled on this listener, which has: "+quote(l.detail, secrets...), l.code)
-	case l.code == sarama.ErrIllegalSASLState && l.key == kmsg.SASLHandshake:
-		return refused(cfg, "this listener does not use SASL", l.code)
-	case l.code == sarama.ErrSASLAuthenticationFailed:
-		reason := cmp.Or(strings.TrimSpace(l.detail+" "+l.challenge), "no reason given")
-		return refused(cfg, "the broker refused the credentials: "+quote(reason, secrets...), l.code)
-	case l.code == sarama.ErrIllegalSASLState:
-		return refused(cfg, l.code.Error(), l.code)
-	case l.code != sarama.ErrNoError:
-		return fmt.Errorf("SASL: %w", l.code)
-	case l.callbackErr != nil:
-		return localFailure(cfg, "", l.callbackErr, secrets)
+	case sc.err != nil:
+		return fmt.Errorf("SASL: %w", sc.err)
+	case sc.code == sarama.ErrUnsupportedSASLMechanism:
+		return refused(cfg, "the mechanism is not enabled on this listener, which has: "+quote(sc.detail, secrets...), sc.code)
+	case sc.code == sarama.ErrIllegalSASLState && sc.key == kmsg.SASLHandshake:
+		return refused(cfg, "this listener does not use SASL", sc.code)
+	case sc.code == sarama.ErrSASLAuthenticationFailed && strings.Contains(sc.detail, "Too many connects"): // Amazon MSK
+		return fmt.Errorf("%w: %s", errRateLimited, quote(sc.detail, secrets...))
+	case sc.code == sarama.ErrSASLAuthenticationFailed:
+		reason := cmp.Or(strings.TrimSpace(sc.detail+" "+sc.challenge), "no reason given")
+		return refused(cfg, "the broker refused the credentials: "+quote(reason, secrets...), sc.code)
+	case sc.code == sarama.ErrIllegalSASLState:
+		return refused(cfg, sc.code.Error(), sc.code)
+	case sc.code != sarama.ErrNoError:
+		return fmt.Errorf("SASL: %w", sc.code)
+	case sc.callbackErr != nil:
+		return localFailure(cfg, "", sc.callbackErr, secrets)
 	case err == nil:
 		return refused(cfg, "the client ended the exchange before it began")
 	default:
@@ -134,13 +151,13 @@ func loginError(cfg *sarama.Config, l *loan, err error, secrets []string) error 
 
 // refused returns an error that matches fault.ErrAuthentication and causes.
 func refused(cfg *sarama.Config, why string, causes ...error) error {
-	return &worded{
+	return &rewordedError{
 		fmt.Sprintf("%v: SASL %s: %s", fault.ErrAuthentication, mechanism(cfg), why),
 		append(causes, fault.ErrAuthentication),
 	}
 }
 
-// localFailure words an error from a token provider, a SCRAM or Kerberos client
+// localFailure describes an error from a token provider, a SCRAM or Kerberos client
 // or the config. It is permanent unless a token service or KDC is out of reach.
 func localFailure(cfg *sarama.Config, prefix string, err error, secrets []string) error {
 	why := prefix + quote(err.Error(), secrets...)
@@ -150,7 +167,7 @@ func localFailure(cfg *sarama.Config, prefix string, err error, secrets []string
 	timeout, ok := errors.AsType[net.Error](err)
 	busy := errors.Is(err, fault.ErrTokenEndpointBusy)
 	if network || busy || peerLeft(err) || ok && timeout.Timeout() || strings.Contains(err.Error(), "Networking_Error") {
-		return &worded{fmt.Sprintf("SASL %s: %s", mechanism(cfg), why), []error{err}}
+		return &rewordedError{fmt.Sprintf("SASL %s: %s", mechanism(cfg), why), []error{err}}
 	}
 	return refused(cfg, why, err)
 }
@@ -161,13 +178,13 @@ func (t fixedToken) Token() (*sarama.AccessToken, error) { return t.token, nil }
 
 // guardCallbacks keeps a panic in the user's code from ending the process on
 // sarama's goroutine.
-func guardCallbacks(cfg *sarama.Config, l *loan) {
+func guardCallbacks(cfg *sarama.Config, sc *saslConn) {
 	sasl := &cfg.Net.SASL
 	generate := sasl.SCRAMClientGeneratorFunc
-	sasl.SCRAMClientGeneratorFunc = func() sarama.SCRAMClient { return &guardedSCRAM{generate: generate, settle: l.settle} }
+	sasl.SCRAMClientGeneratorFunc = func() sarama.SCRAMClient { return &guardedSCRAM{generate: generate, endIO: sc.endIO} }
 	if build := sasl.GSSAPI.BuildSpn; build != nil {
 		sasl.GSSAPI.BuildSpn = func(service, host string) (spn string) {
-			l.callbackErr = catch(func() error { spn = build(service, host); return nil })
+			sc.callbackErr = catch(func() error { spn = build(service, host); return nil })
 			return spn
 		}
 	}
@@ -175,7 +192,7 @@ func guardCallbacks(cfg *sarama.Config, l *loan) {
 
 type guardedSCRAM struct {
 	generate func() sarama.SCRAMClient
-	settle   func()
+	endIO    func()
 	client   sarama.SCRAMClient
 	done     bool
 }
@@ -194,7 +211,7 @@ func (g *guardedSCRAM) Step(challenge string) (response string, err error) {
 		return err
 	})
 	if g.done {
-		g.settle()
+		g.endIO()
 	}
 	return response, err
 }

@@ -159,7 +159,7 @@ func TestAStuckTokenProviderHoldsUpNeitherCallsNorClose(t *testing.T) {
 		start := time.Now()
 		requireFailure(t, c.do(metadata()), os.ErrDeadlineExceeded, false, "the token provider timed out")
 		c.Close()
-		require.Equal(t, defaultDialTimeout+strayGrace, time.Since(start))
+		require.Equal(t, defaultDialTimeout+abandonedGrace, time.Since(start))
 	})
 }
 

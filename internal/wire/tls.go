@@ -18,7 +18,7 @@ var errHandshakeCut = errors.New("the broker closed the connection during the TL
 // handshakeError sorts a failed handshake into what may pass and what will not.
 func handshakeError(err error) error {
 	if header, ok := errors.AsType[tls.RecordHeaderError](err); ok {
-		if named := nameForeign(header.RecordHeader[:]); errors.Is(named, fault.ErrNotKafka) {
+		if named := otherProtocolError(header.RecordHeader[:]); errors.Is(named, fault.ErrNotKafka) {
 			return fmt.Errorf("%w: %w", fault.ErrTLS, named)
 		}
 		return fmt.Errorf("%w: this port does not speak TLS: %w", fault.ErrTLS, err)

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"math"
 
 	"github.com/IBM/sarama"
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -13,13 +14,22 @@ import (
 
 type versionRange struct{ lowest, highest int16 }
 
-// versions holds what one connection's broker offers, by API key.
-type versions map[int16]versionRange
+// versions holds what one connection's broker offers.
+type versions struct {
+	offered    map[int16]versionRange // by API key
+	maxRelease sarama.KafkaVersion    // as in Config
+}
 
-// pick returns the highest version from lowest to highest that the broker has.
+func (v versions) has(key kmsg.Key, version int16) bool {
+	_, err := v.pick(key.Int16(), version, version)
+	return err == nil
+}
+
+// pick returns the highest version from lowest to highest that may be used.
 func (v versions) pick(key, lowest, highest int16) (int16, error) {
-	has, offered := v[key]
-	if best := min(highest, has.highest); offered && best >= max(lowest, has.lowest) {
+	has, offered := v.offered[key]
+	limit := highestIn(v.maxRelease, kmsg.Key(key))
+	if best := min(highest, has.highest, limit); offered && best >= max(lowest, has.lowest) {
 		return best, nil
 	}
 	name := kmsg.NameForKey(key)
@@ -29,10 +39,12 @@ func (v versions) pick(key, lowest, highest int16) (int16, error) {
 		text = fmt.Sprintf("%s v%d needs %s, and this broker does not offer that API", name, lowest, releaseFor(key, lowest))
 	case has.highest < lowest:
 		text = fmt.Sprintf("%s v%d needs %s, and this broker stops at v%d", name, lowest, releaseFor(key, lowest), has.highest)
+	case limit < max(lowest, has.lowest):
+		text = fmt.Sprintf("%s v%d is needed, which WithMaxVersion(%v) rules out", name, max(lowest, has.lowest), v.maxRelease)
 	default:
 		text = fmt.Sprintf("this broker needs %s v%d or later, and kloop stops at v%d; upgrade kloop", name, has.lowest, highest)
 	}
-	return 0, &worded{"unsupported version: " + text, []error{sarama.ErrUnsupportedVersion}}
+	return 0, &rewordedError{"unsupported version: " + text, []error{sarama.ErrUnsupportedVersion}}
 }
 
 // oldestRelease is the oldest Kafka that is supported.
@@ -58,12 +70,36 @@ var history = map[kmsg.Key]struct {
 	kmsg.OffsetForLeaderEpoch:   {2, []string{"2.3", "2.8"}},
 	kmsg.SASLAuthenticate:       {0, []string{"2.2", "2.5"}},
 	kmsg.ConsumerGroupHeartbeat: {-1, []string{"3.7", "4.0"}},
+	kmsg.ConsumerGroupDescribe:  {-1, []string{"3.8", "4.0"}},
+	kmsg.DescribeGroups:         {2, []string{"2.3", "2.4", "2.4", "4.0"}},
+	kmsg.ApiVersions:            {2, []string{"2.4", "3.9", "4.4"}},
+	kmsg.ShareGroupHeartbeat:    {-1, []string{"4.1", "4.1"}},
+	kmsg.ShareFetch:             {-1, []string{"4.1", "4.1", "4.2"}},
+	kmsg.ShareAcknowledge:       {-1, []string{"4.1", "4.1", "4.2"}},
+}
+
+// highestIn returns the highest version of an API in a release, or -1 if the
+// release lacks it. A zero release sets no limit.
+func highestIn(release sarama.KafkaVersion, key kmsg.Key) int16 {
+	h, known := history[key]
+	if !known || release == (sarama.KafkaVersion{}) {
+		return math.MaxInt16
+	}
+	highest := h.base
+	for _, name := range h.later {
+		since, err := sarama.ParseKafkaVersion(name + ".0")
+		if err == nil && release.IsAtLeast(since) {
+			highest++
+		}
+	}
+	return highest
 }
 
 // releaseFor names the Kafka releases that have a version of an API.
 func releaseFor(key, version int16) string {
 	h, known := history[kmsg.Key(key)]
-	switch i := int(version) - int(h.base) - 1; {
+	i := int(version) - int(h.base) - 1
+	switch {
 	case !known || i >= len(h.later):
 		return "a newer Kafka"
 	case i < 0:
@@ -73,12 +109,17 @@ func releaseFor(key, version int16) string {
 	}
 }
 
-// negotiate asks the broker for its versions. It is the first exchange on a
-// connection, so here a peer that is not Kafka shows.
-func (c *conn) negotiate() error {
+func versionsRequest() *kmsg.ApiVersionsRequest {
 	req := kmsg.NewPtrApiVersionsRequest()
-	req.Version = 3 // the first to name the client; later ones add nothing that a consumer uses
 	req.ClientSoftwareName, req.ClientSoftwareVersion = "kloop", "1"
+	return req
+}
+
+// negotiate asks the broker for its versions. It is the first exchange on a
+// connection, so it is also where a peer that is not Kafka is found out.
+func (c *conn) negotiate(maxRelease sarama.KafkaVersion) error {
+	req := versionsRequest()
+	req.Version = min(3, highestIn(maxRelease, kmsg.ApiVersions)) // v3 is the first to name the client
 	payload, err := c.askVersions(req)
 	if err == nil && errorCode(payload) == sarama.ErrUnsupportedVersion {
 		req.Version = 0 // the refusal has that version's form, and every broker takes it
@@ -100,9 +141,9 @@ func (c *conn) negotiate() error {
 	case len(resp.ApiKeys) == 0:
 		return fmt.Errorf("%w: it offers no API", fault.ErrNotKafka)
 	}
-	c.versions = make(versions, len(resp.ApiKeys))
+	c.versions = versions{make(map[int16]versionRange, len(resp.ApiKeys)), maxRelease}
 	for _, api := range resp.ApiKeys {
-		c.versions[api.ApiKey] = versionRange{api.MinVersion, api.MaxVersion}
+		c.versions.offered[api.ApiKey] = versionRange{api.MinVersion, api.MaxVersion}
 	}
 	return nil
 }

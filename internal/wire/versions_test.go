@@ -45,6 +45,9 @@ func TestTheReleaseNamedIsTheFirstWithThatVersion(t *testing.T) {
 		var version int16
 		for _, release := range releases {
 			highest, ok := kversion.FromString(release).LookupMaxKeyVersion(key.Int16())
+			limit, err := sarama.ParseKafkaVersion(release + ".0")
+			require.NoError(t, err)
+			assert.Equal(t, highest, highestIn(limit, key), "%s in %s", key.Name(), release)
 			for ; ok && version <= highest; version++ {
 				assert.Equal(t, "Kafka "+release+" or later", releaseFor(key.Int16(), version), "%s v%d", key.Name(), version)
 			}

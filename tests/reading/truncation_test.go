@@ -31,7 +31,7 @@ func (e *env) truncateAtNextLeader(topic string) {
 
 func TestATruncationAtALeaderChangeIsAGapThatMovesTheCommitBack(t *testing.T) {
 	inFakeGroup(t, func(t *testing.T, e *env) {
-		e.NeedVersion("2.3")
+		e.NeedVersion("2.4")
 		topic := e.filled(1, 10)
 		var w witness
 		c := e.member()
@@ -51,7 +51,7 @@ func TestATruncationAtALeaderChangeIsAGapThatMovesTheCommitBack(t *testing.T) {
 
 func TestATruncationNeverSkipsOrCommitsRecordsThatWereNotDone(t *testing.T) {
 	inFakeGroup(t, func(t *testing.T, e *env) {
-		e.NeedVersion("2.3")
+		e.NeedVersion("2.4")
 		topic := e.filled(1, 10)
 		c := e.member(kloop.WithMaxPollRecords(3))
 		sub := e.Subscribe(c, topic, kloop.WithManualMarks())
@@ -74,7 +74,7 @@ func TestAGapGoesBackToWhereTheLogsPartWhenTheNewLeaderLacksAWholeEpoch(t *testi
 	} {
 		t.Run(name, func(t *testing.T) {
 			aloneOnFake(t, func(t *testing.T, e *env) {
-				e.NeedVersion("2.3")
+				e.NeedVersion("2.4")
 				topic := e.twoEpochs()
 				var w witness
 				r := e.read(e.assign(e.loner(), topic, at(kloop.AtOffset(tc.from)), w.listen()))
@@ -111,7 +111,7 @@ func TestAStoredOffsetIsValidatedByItsEpoch(t *testing.T) {
 			aloneOnFake(t, func(t *testing.T, e *env) {
 				topic := e.twoEpochs()
 				starts := tc.starts
-				if !e.AtLeast("2.3") {
+				if !e.AtLeast("2.4") {
 					starts = tc.offset // there is no way to validate
 				}
 				var w witness

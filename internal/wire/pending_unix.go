@@ -8,10 +8,10 @@ import (
 	"syscall"
 )
 
-// quiet reports whether an idle socket is open with nothing to read, as far as
-// can be told without waiting. A broker never speaks unasked, so anything there
-// is its goodbye. After false the socket must not be used.
-func quiet(socket net.Conn) bool {
+// hasNoPendingData reports whether an idle socket is open with nothing to read.
+// It does not wait. A broker sends nothing unasked, so pending data means that it
+// is closing the connection. After false the socket must not be used.
+func hasNoPendingData(socket net.Conn) bool {
 	tcp, ok := socket.(*net.TCPConn)
 	if !ok {
 		return true

@@ -12,9 +12,9 @@ import (
 
 var errPanicked = errors.New("panicked")
 
-// strays tracks the goroutines that run code which may ignore cancellation, so
-// that a link can leave them behind and Close can still wait for them.
-type strays struct {
+// abandonedCalls tracks the goroutines that run user code, which may ignore
+// cancellation. A worker can leave them behind, and Close can still wait for them.
+type abandonedCalls struct {
 	mu      sync.Mutex
 	running map[chan struct{}]struct{}
 }
@@ -22,7 +22,7 @@ type strays struct {
 // await runs f on a goroutine of its own and waits for it or for ctx. A panic
 // or a Goexit in f becomes an error. A value that comes too late goes to
 // discard, which may be nil.
-func await[T any](ctx context.Context, s *strays, f func() (T, error), discard func(T)) (T, error) {
+func await[T any](ctx context.Context, s *abandonedCalls, f func() (T, error), discard func(T)) (T, error) {
 	type result struct {
 		value T
 		err   error
@@ -65,7 +65,7 @@ func catch(f func() error) (err error) {
 	return f()
 }
 
-func (s *strays) add() chan struct{} {
+func (s *abandonedCalls) add() chan struct{} {
 	ended := make(chan struct{})
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -76,7 +76,7 @@ func (s *strays) add() chan struct{} {
 	return ended
 }
 
-func (s *strays) remove(ended chan struct{}) {
+func (s *abandonedCalls) remove(ended chan struct{}) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.running, ended)
@@ -84,7 +84,7 @@ func (s *strays) remove(ended chan struct{}) {
 }
 
 // wait returns when all have ended, or after grace.
-func (s *strays) wait(grace time.Duration) {
+func (s *abandonedCalls) wait(grace time.Duration) {
 	s.mu.Lock()
 	running := slices.Collect(maps.Keys(s.running))
 	s.mu.Unlock()
