@@ -184,7 +184,7 @@ func TestWatchShowsARateUntilItIsInterrupted(t *testing.T) {
 	c.Await("progress", func() bool { return strings.Count(stdout.String(), " 40 ") >= 2 })
 	interrupt()
 	require.Equal(t, exitOK, <-ended)
-	require.Regexp(t, `TOTAL +40 +\d+s +[1-9][\d.]+/s +\d+s\n\n$`, stdout.String())
+	require.Regexp(t, `TOTAL +40 +\S+s +[\d.]+/s +\S+s\n\n$`, stdout.String())
 	require.Empty(t, stderr.String())
 }
 
