@@ -246,8 +246,9 @@ func WithMetadataMaxAge(d time.Duration) Option {
 	return Option{func(c *config) error { return setDuration("WithMetadataMaxAge", &c.loop.MetadataMaxAge, d) }}
 }
 
-// WithTimeouts bounds making a connection, TLS and SASL included, and waiting for
-// a reply. The defaults are 10 s and 30 s.
+// WithTimeouts sets how long a broker may be silent: while a connection is made,
+// TLS and SASL included, and while a reply is due. A reply that keeps arriving may
+// take longer. The defaults are 10 s and 30 s.
 func WithTimeouts(dial, request time.Duration) Option {
 	return Option{func(c *config) error {
 		return errors.Join(

@@ -178,7 +178,7 @@ func TestATruncationSkipsNoMessageThatWasNotMarked(t *testing.T) {
 	for name, busyAt := range map[string]int64{"after marks": 2, "before any": 0} {
 		t.Run(name, func(t *testing.T) {
 			oursInVirtualTime(t, func(t *testing.T, e *env) {
-				e.NeedVersion("2.3")
+				e.NeedVersion("2.4")
 				topic := e.filled(1, 10)
 				var stalled atomic.Bool
 				h := &handler{each: func(s session, _ claim, m *message) error {
