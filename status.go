@@ -34,6 +34,9 @@ type Status struct {
 
 	// MissingTopics are subscribed to, but do not exist.
 	MissingTopics []string
+	// UnreadPartitions are assigned to this member by its group, but no reader can
+	// take them: their subscription's reader has stalled, or it has just ended.
+	UnreadPartitions []TopicPartition
 	// BufferedBytes is the fetched data that counts against [WithBufferBytes].
 	BufferedBytes int
 	// Partitions are the owned partitions, in order.
@@ -134,7 +137,8 @@ func (c *Consumer) Status(ctx context.Context) (Status, error) {
 		State: MemberState(s.State), Leader: s.Leader, Assignor: s.Assignor,
 		MemberID: s.MemberID, Epoch: s.Epoch, Coordinator: s.Coordinator,
 		LastHeartbeat: s.LastHeartbeat, LastError: statusError(s.LastError),
-		MissingTopics: s.MissingTopics, BufferedBytes: s.BufferedBytes,
+		UnreadPartitions: exportPartitions(s.UnreadPartitions),
+		MissingTopics:    s.MissingTopics, BufferedBytes: s.BufferedBytes,
 		Partitions: make([]PartitionStatus, len(s.Partitions)),
 	}
 	switch {

@@ -51,6 +51,8 @@ type plan struct {
 	// maybeDeleted lists the topics whose partitions were all taken away, which is
 	// also how a deletion shows.
 	maybeDeleted []string
+	// unread lists the partitions that the group has assigned and no reader can take.
+	unread []kafka.TopicPartition
 }
 
 // grant is a partition to be owned. Its topic exists.

@@ -78,11 +78,15 @@ func (g *group) plan() (todo plan) {
 	g.unresolved = false
 	for _, key := range target.Sorted() {
 		tp := kafka.TopicPartition{Topic: cmp.Or(key.Topic, s.cluster.Name(key.TopicID)), Partition: key.Index}
-		if !s.cluster.Topic(tp.Topic).Exists() {
+		switch sub := s.subs.owner(tp.Topic); {
+		case !s.cluster.Topic(tp.Topic).Exists():
 			g.unresolved = true
 			s.cluster.Refresh()
-		} else if sub := s.subs.owner(tp.Topic); sub != nil && s.parts.get(tp) == nil {
+		case s.parts.get(tp) != nil:
+		case sub != nil && sub.wantsPartitions():
 			todo.grant = append(todo.grant, grant{tp, sub, kafka.Position{Kind: kafka.AtCommitted}})
+		default:
+			todo.unread = append(todo.unread, tp)
 		}
 	}
 	return todo

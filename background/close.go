@@ -82,7 +82,7 @@ func (l *Loop) advanceClose() {
 		c.stage = closeFinished
 	case l.reached(l.closeDeadline()):
 		c.stage = closeFinished
-		l.report.warn("leave", "the group was not told of the leave, and will wait for the session to end",
+		l.report.warn("the group was not told of the leave, and will wait for the session to end",
 			errors.Join(offsets.ErrNoAnswer, l.group.coord.Err()))
 	}
 }

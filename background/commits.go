@@ -21,13 +21,16 @@ import (
 // committer decides what is committed and when, and sends it.
 type committer struct {
 	*state
-	report *reporter
-	coord  *coordinator.Client
-	queue  offsets.Queue
+	report  *reporter
+	coord   *coordinator.Client
+	refresh *offsetRefresh
+	queue   offsets.Queue
 	// nextPeriodic is when auto-commit is due, or zero.
 	nextPeriodic time.Time
-	// sending is set while the coordinator's request in flight is a commit.
-	sending bool
+	// inFlight is the commit that has no reply yet, or nil.
+	inFlight *offsets.Commit
+	// afterRefresh holds the calls of GroupMetadata that wait for a refresh in flight.
+	afterRefresh []events.GroupMetadata
 }
 
 // queueCommit queues a commit of what is done in a partition.
@@ -56,8 +59,9 @@ func (c *committer) commitStartOffset(p *partition) {
 	}
 }
 
-// tick makes the periodic commit.
+// tick makes the periodic commits.
 func (c *committer) tick() {
+	c.refresh.tick()
 	switch {
 	case c.cfg.AutoCommit == 0 || c.cfg.Member.Group == "" || c.parts.count() == 0:
 		c.nextPeriodic = time.Time{}
@@ -74,6 +78,7 @@ func (c *committer) tick() {
 func (c *committer) wake(alarm *backoff.Alarm) {
 	c.queue.Wake(alarm)
 	alarm.Add(c.nextPeriodic)
+	alarm.Add(c.refresh.next)
 }
 
 // setDeadline makes the last commits fit into the time that is left.
@@ -134,28 +139,38 @@ func (c *committer) send() bool {
 	if !inGroup {
 		return false
 	}
-	commit := c.queue.Next(c.now, offsets.Stamp{Group: c.cfg.Member.Group, MemberID: id.MemberID, InstanceID: id.InstanceID, Epoch: id.Epoch})
+	stamp := offsets.Stamp{Group: c.cfg.Member.Group, MemberID: id.MemberID, InstanceID: id.InstanceID, Epoch: id.Epoch}
+	commit := c.queue.Next(c.now, stamp)
+	if commit == nil {
+		commit = c.refresh.Next(c.now, stamp)
+	}
 	if commit == nil {
 		return false
 	}
-	c.sending = true
+	c.inFlight = commit
 	c.coord.Send(c.now, coordinator.Request{Call: commit.Call, Lane: wire.LaneCoordinator}, func(_ time.Time, reply wire.Reply) {
-		c.sending = false
+		c.inFlight = nil
 		c.onReply(commit, id, reply)
+		for _, e := range c.afterRefresh {
+			e.Send(c.groupMetadata(e.Leases))
+		}
+		c.afterRefresh = nil
 	})
 	return true
 }
 
 func (c *committer) onReply(commit *offsets.Commit, id membership.Identity, reply wire.Reply) {
 	out := c.queue.Handle(c.now, commit, reply)
-	c.report.log.Commit(c.now.Sub(commit.Sent), out.Err)
+	if !commit.Refresh {
+		c.report.log.Commit(c.now.Sub(commit.Sent), out.Err)
+	}
 	if out.Rediscover {
 		c.coord.Rediscover()
 	}
 	if out.Stale {
 		c.assignment.Doubt(id)
 	} else if out.Err != nil && reply.Err == nil {
-		c.report.warn("commit", "a commit failed", out.Err)
+		c.report.warn("a commit failed", out.Err)
 	}
 	if len(out.Unknown) > 0 {
 		c.cluster.Refresh()
@@ -170,7 +185,7 @@ func (c *committer) onReply(commit *offsets.Commit, id membership.Identity, repl
 // cancel abandons the commits of a partition that is deleted or no longer owned. A
 // request that still waits for its connection must not go out afterwards.
 func (c *committer) cancel(p *partition, cause error) {
-	if c.sending && p.commit.Pending() {
+	if c.inFlight != nil && (c.inFlight.Refresh || p.commit.Pending()) {
 		c.coord.Abort()
 	}
 	c.queue.Abandon(p.commit, cause)

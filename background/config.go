@@ -25,6 +25,7 @@ type Config struct {
 	ConsumerSession time.Duration
 
 	AutoCommit      time.Duration
+	OffsetRefresh   *bool // nil: on if AutoCommit is
 	MaxPollInterval time.Duration
 	CloseTimeout    time.Duration
 	MetadataMaxAge  time.Duration // zero: by protocol

@@ -1,6 +1,8 @@
 package background
 
 import (
+	"fmt"
+
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/feed"
 )
@@ -54,19 +56,23 @@ func (l *Loop) dispatch(e events.Event) {
 	case events.Offsets:
 		l.lookups.onOffsets(e)
 	case events.GroupMetadata:
-		e.Send(l.commits.onGroupMetadata(e))
+		l.commits.onGroupMetadata(e)
 	case events.BeginTxn:
 		e.Done(l.positions.onBeginTxn(e))
 	case events.EndTxn:
 		l.positions.onEndTxn(e)
 		e.Done(nil)
 	case events.GetStatus: // answered at the end of the turn
+	case interface{ Done(error) }:
+		e.Done(fmt.Errorf("kloop: internal error: the loop does not know the event %T", e))
+	default:
+		l.report.warn("the loop does not know an event", fmt.Errorf("internal error: %T", e))
 	}
 }
 
 func (l *Loop) onCallbackDone(e events.CallbackDone) {
 	if e.Err != nil {
-		l.report.warn("callback", "a listener's callback failed", e.Err)
+		l.report.warn("a listener's callback failed", e.Err)
 	}
 	c := l.subs.findCall(e.Callback)
 	if c == nil {

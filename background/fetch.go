@@ -147,7 +147,7 @@ func (f *fetching) onFailure(failure fetcher.Failure) {
 		f.lookups.onFetcherFailed(failure, err)
 	case errors.Is(err, sarama.ErrUnstableOffsetCommit): // a transaction is finishing
 	case !failure.Decision:
-		f.report.warn("fetch "+p.Topic, "a partition cannot be read; retrying", err)
+		f.report.warn("a partition cannot be read; retrying", err)
 	case fault.Is(err, sarama.ErrTopicAuthorizationFailed, sarama.ErrGroupAuthorizationFailed) || wire.Permanent(err):
 		f.report.toReader(p.sub, nil, "topic "+p.Topic, err) // one for all its partitions
 	default:
@@ -173,7 +173,7 @@ func (f *fetching) onUnreadable(e events.Unreadable) {
 	if p := f.parts.ofLease(e.Lease); p != nil && p.lease.Gate()&lease.Halted == 0 {
 		f.dropBuffer(p)
 		f.fetcher.Delay(f.now, p.fetch, e.Err, true)
-		f.report.warn(p.String(), "a batch cannot be decoded", p.Fault(p.fetch.Position(), e.Err))
+		f.report.warn("a batch cannot be decoded", p.Fault(p.fetch.Position(), e.Err))
 	}
 }
 

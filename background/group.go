@@ -103,6 +103,7 @@ func (g *groupDriver) reconcile() {
 	}
 	g.reassign = false
 	todo := g.assignment.plan()
+	g.parts.unread = todo.unread
 	for _, topic := range todo.maybeDeleted {
 		g.topics.holdCommits(topic)
 	}
@@ -141,12 +142,12 @@ func (g *groupDriver) needsCoordinator() bool {
 
 // sendOffsetRequest sends a commit or a lookup, and reports whether one was due.
 func (g *groupDriver) sendOffsetRequest() bool {
-	if g.lookupFirst && g.lookups.sendCommitted(g.coord) {
+	if g.lookupFirst && g.lookups.sendCommitted() {
 		g.lookupFirst = false
 		return true
 	}
 	g.lookupFirst = g.commits.send()
-	return g.lookupFirst || g.lookups.sendCommitted(g.coord)
+	return g.lookupFirst || g.lookups.sendCommitted()
 }
 
 // sendMemberRequest sends the member's request, and reports whether one was due.

@@ -24,6 +24,9 @@ type lifecycle struct {
 	// moving lists the partitions whose phase tick must look at.
 	moving   []*partition
 	isMoving map[*partition]bool
+	// inOnAssigned counts the partitions in that phase, which are not listed while
+	// they only wait for the callback.
+	inOnAssigned int
 	// rebalance counts the partitions that have moved since rebalanceStart, for the hooks.
 	rebalance      notify.Rebalance
 	rebalanceStart time.Time
@@ -34,7 +37,18 @@ func newLifecycle(s *state, report *reporter, commits *committer) *lifecycle {
 }
 
 func (l *lifecycle) setPhase(p *partition, to phase) {
+	if p.phase == phaseOnAssigned {
+		l.inOnAssigned--
+	}
+	if to == phaseOnAssigned {
+		l.inOnAssigned++
+	}
 	p.phase, l.again = to, true
+	l.watch(p)
+}
+
+// watch makes tick look at a partition.
+func (l *lifecycle) watch(p *partition) {
 	if !l.isMoving[p] {
 		l.isMoving[p] = true
 		l.moving = append(l.moving, p)
@@ -57,7 +71,10 @@ func (l *lifecycle) grant(g grant) {
 	l.parts.add(p)
 	l.assignment.hold(p)
 	// A pattern's topic must be asked for by name, or its deletion would not show.
-	l.resubscribe = l.resubscribe || g.sub.Match != nil
+	if g.sub.Match != nil {
+		l.resubscribe = true
+		l.report.patternTopic(g.sub.Pattern, g.Topic)
+	}
 	l.setPhase(p, phaseGranted)
 	l.noteRebalance()
 	l.rebalance.Assigned++
@@ -117,13 +134,25 @@ func (l *lifecycle) tick() {
 	l.postCalls(feed.OnAssigned, assigned, phaseOnAssigned)
 	l.forceRelease(overdue)
 	l.moving = slices.DeleteFunc(l.moving, func(p *partition) bool {
-		atRest := p.phase == phaseActive || p.phase == phaseGone || p.phase == phaseGranted && p.sub.phase != feed.PhaseRunning
+		atRest := p.atRest()
 		if atRest {
 			delete(l.isMoving, p)
 		}
 		return atRest
 	})
 	l.reportRebalance()
+}
+
+// atRest reports whether only an event can take the partition further.
+func (p *partition) atRest() bool {
+	switch p.phase {
+	case phaseGranted:
+		return p.sub.phase != feed.PhaseRunning
+	case phaseOnAssigned:
+		return p.revocation == nil
+	default:
+		return p.phase == phaseActive || p.phase == phaseGone
+	}
 }
 
 func (l *lifecycle) postCalls(kind feed.CallbackKind, parts []*partition, next phase) {
@@ -174,6 +203,7 @@ func (l *lifecycle) onCallbackDone(c *call, err error) {
 		default:
 			l.setPhase(p, phaseActive)
 			l.fetcher.Start(p.fetch)
+			l.commits.refresh.onAssigned(p)
 		}
 	}
 }
@@ -184,7 +214,7 @@ func (l *lifecycle) noteRebalance() {
 
 // reportRebalance tells the hooks of a rebalance once nothing is moving.
 func (l *lifecycle) reportRebalance() {
-	if l.rebalanceStart.IsZero() || len(l.moving) > 0 {
+	if l.rebalanceStart.IsZero() || len(l.moving) > 0 || l.inOnAssigned > 0 {
 		return
 	}
 	r := l.rebalance

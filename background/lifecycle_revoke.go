@@ -42,6 +42,7 @@ func (l *lifecycle) revoke(p *partition, by deadlines) {
 	l.halt(p)
 	switch {
 	case p.phase == phaseOnAssigned: // it is running, and its outcome decides
+		l.watch(p)
 	case p.phase == phaseGranted || !l.needsReader(p):
 		l.setPhase(p, phaseReleasing)
 	default:
@@ -155,7 +156,7 @@ func (l *lifecycle) releaseIfCommitted(p *partition) {
 // reportUncommitted records that a partition went with work that will be repeated.
 func (l *lifecycle) reportUncommitted(p *partition, cause error) {
 	err := p.commit.Failure(cause)
-	l.report.warn("last commit", "a partition was given up without its last commit", err)
+	l.report.warn("a partition was given up without its last commit", err)
 	if p.sub.phase == feed.PhaseEnding {
 		p.sub.ending.errs = append(p.sub.ending.errs, err)
 	}
@@ -193,7 +194,7 @@ func (l *lifecycle) loseAll(cause error) {
 
 // remove forgets a partition whose lease has ended and whose commits are settled.
 func (l *lifecycle) remove(p *partition) {
-	l.parts.remove(p)
+	l.parts.remove(l.now, p)
 	l.fetcher.Remove(p.fetch)
 	l.setPhase(p, phaseGone)
 	l.reassign, l.changedAt = true, l.now

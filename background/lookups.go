@@ -11,10 +11,12 @@ import (
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/fetcher"
 	"github.com/kloop/kloop/internal/backoff"
+	"github.com/kloop/kloop/internal/coordinator"
 	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/feed"
 	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/metadata"
+	"github.com/kloop/kloop/internal/offsets"
 	"github.com/kloop/kloop/internal/wire"
 )
 
@@ -23,6 +25,10 @@ import (
 type lookups struct {
 	*state
 	report    *reporter
+	coord     *coordinator.Client
+	refresh   *offsetRefresh
+	omissions offsets.Omissions
+
 	callers   []*caller
 	metadata  []*metadataLookup
 	offsets   []*offsetsLookup
@@ -91,13 +97,13 @@ func unanswered[T interface{ isAnswered() bool }](all []T) []T {
 }
 
 // expire ends the lookups whose callers have left or whose time is up.
-func (l *lookups) expire(coordinatorErr error) {
+func (l *lookups) expire() {
 	for _, c := range l.callers {
 		if c.abandoned() {
 			c.reply = func(error) {}
 			l.answer(c, nil)
 		} else if l.reached(c.deadline) {
-			l.answer(c, errors.Join(fmt.Errorf("kloop: no answer within %v", requestTimeout), c.err, coordinatorErr))
+			l.answer(c, errors.Join(fmt.Errorf("kloop: no answer within %v", requestTimeout), c.err, l.coord.Err()))
 		}
 	}
 }

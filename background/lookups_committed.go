@@ -41,10 +41,10 @@ func (l *lookups) onCommitted(e events.Committed) {
 	}
 }
 
-// sendCommitted asks for the committed offsets that partitions and callers wait
-// for, and reports whether there were any.
-func (l *lookups) sendCommitted(coord *coordinator.Client) bool {
-	var tps []kafka.TopicPartition
+// sendCommitted asks for the committed offsets that partitions, callers and the
+// refresh wait for, and reports whether there were any.
+func (l *lookups) sendCommitted() bool {
+	refreshing, tps := l.refresh.TakeDue(l.now)
 	starting := l.fetcher.WantsCommitted(l.now)
 	for _, asked := range starting {
 		tps = append(tps, asked.Partition.TopicPartition)
@@ -59,10 +59,10 @@ func (l *lookups) sendCommitted(coord *coordinator.Client) bool {
 		return false
 	}
 	lookup := offsets.NewLookup(l.cfg.Member.Group, tps)
-	coord.Send(l.now, coordinator.Request{Call: lookup.Call, Lane: wire.LaneCoordinator}, func(now time.Time, reply wire.Reply) {
-		found, rediscover := lookup.Read(reply)
+	l.coord.Send(l.now, coordinator.Request{Call: lookup.Call, Lane: wire.LaneCoordinator}, func(now time.Time, reply wire.Reply) {
+		found, rediscover := lookup.Read(reply, l.omissions)
 		if rediscover {
-			coord.Rediscover()
+			l.coord.Rediscover()
 		}
 		for _, asked := range starting {
 			tp := asked.Partition.TopicPartition
@@ -70,9 +70,10 @@ func (l *lookups) sendCommitted(coord *coordinator.Client) bool {
 			if asked.Stands() && f.Err == nil && asked.Partition.Former == nil {
 				l.parts.get(tp).setCommitted(f.Checkpoint)
 			}
-			f.Err = fault.DeniedBy(coord.Addr(), f.Err)
+			f.Err = fault.DeniedBy(l.coord.Addr(), f.Err)
 			l.fetcher.Committed(now, asked, f)
 		}
+		l.refresh.Found(refreshing, found)
 		for _, q := range unanswered(due) {
 			l.takeCommitted(q, found)
 		}

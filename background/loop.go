@@ -16,6 +16,7 @@ import (
 	"github.com/kloop/kloop/internal/backoff"
 	"github.com/kloop/kloop/internal/coordinator"
 	"github.com/kloop/kloop/internal/metadata"
+	"github.com/kloop/kloop/internal/offsets"
 )
 
 // maxPasses bounds a turn, so that new events never wait for long.
@@ -76,16 +77,17 @@ type Loop struct {
 
 // NewLoop returns a loop that takes its events from port.
 func NewLoop(cfg Config, port *events.Port, io IO) *Loop {
-	s := &state{cfg: cfg, cluster: metadata.New(cfg.Seeds), parts: newPartitionTable()}
+	s := &state{cfg: cfg, cluster: metadata.New(cfg.Seeds), subs: newSubscriptions(), parts: newPartitionTable()}
 	s.fetcher, s.assignment = fetcher.New(cfg.Fetch, s.cluster), &unchosen{manual{state: s}}
 	l := &Loop{state: s, port: port, report: newReporter(s, port.Notifier)}
 	net := &network{IO: io, turn: &s.turn, port: port, report: l.report}
-	l.lookups = &lookups{state: s, report: l.report}
 	coord := coordinator.New(coordinator.Config{
-		Group: cfg.Member.Group, Network: net, Cluster: s.cluster, Refused: l.lookups.coordinatorRefused,
-		Warn: func(msg string, err error) { l.report.warn("coordinator", msg, err) },
+		Group: cfg.Member.Group, Network: net, Cluster: s.cluster,
+		Refused: func(err error) { l.lookups.coordinatorRefused(err) },
+		Warn:    l.report.warn,
 	})
-	l.commits = &committer{state: s, report: l.report, coord: coord}
+	l.commits = &committer{state: s, report: l.report, coord: coord, refresh: newOffsetRefresh(s)}
+	l.lookups = &lookups{state: s, report: l.report, coord: coord, refresh: l.commits.refresh, omissions: offsets.Omissions{}}
 	l.positions = &positions{state: s, report: l.report, commits: l.commits}
 	l.lifecycle = newLifecycle(s, l.report, l.commits)
 	l.topics = newTopicWatch(s, l.report, net, l.lifecycle, l.lookups)
@@ -118,6 +120,7 @@ func (l *Loop) Turn(now time.Time) time.Time {
 		l.again = false
 		l.pass()
 	}
+	l.report.flush()
 	// Status is answered last, so that it shows what the events before it did.
 	for _, e := range l.inbox {
 		if ask, ok := e.(events.GetStatus); ok {
@@ -144,7 +147,7 @@ func (l *Loop) pass() {
 	if l.Finished() {
 		return
 	}
-	l.lookups.expire(l.group.coord.Err())
+	l.lookups.expire()
 	l.catchUp.tick()
 	l.fetching.tick()
 	l.readers.findEnds()

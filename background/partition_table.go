@@ -3,6 +3,7 @@ package background
 import (
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/kloop/kloop/fetcher"
 	"github.com/kloop/kloop/internal/fault"
@@ -14,6 +15,8 @@ import (
 type partitionTable struct {
 	byName map[kafka.TopicPartition]*partition
 	sorted []*partition // nil when out of date
+	// unread lists those that the group has assigned and no reader can take.
+	unread []kafka.TopicPartition
 	// released remembers the partitions that have been given up.
 	released map[kafka.TopicPartition]lastPosition
 }
@@ -25,6 +28,7 @@ type lastPosition struct {
 	id      kafka.TopicID
 	deleted bool
 	owner   lease.Owner
+	at      time.Time
 }
 
 func newPartitionTable() partitionTable {
@@ -40,10 +44,10 @@ func (t *partitionTable) add(p *partition) {
 	p.sub.owned++
 }
 
-func (t *partitionTable) remove(p *partition) {
+func (t *partitionTable) remove(now time.Time, p *partition) {
 	if reached := p.lease.Snapshot(0).Reached; reached >= 0 {
 		was := fetcher.Former{Position: reached, Committed: p.commit.Committed.Offset}
-		t.released[p.TopicPartition] = lastPosition{was, p.commit.TopicID, p.deleted, p.lease.Owner}
+		t.released[p.TopicPartition] = lastPosition{was, p.commit.TopicID, p.deleted, p.lease.Owner, now}
 	}
 	delete(t.byName, p.TopicPartition)
 	t.sorted = nil

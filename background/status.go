@@ -37,6 +37,7 @@ func (s status) snapshot() events.Status {
 		Classic: member.Classic, Leader: member.Leader, Assignor: member.Assignor,
 		MemberID: member.MemberID, Epoch: member.Epoch, Coordinator: s.coord.Addr(), LastHeartbeat: member.LastHeartbeat,
 		LastError: cmp.Or(member.Err, s.coord.Err(), s.report.last), BufferedBytes: s.fetcher.Used(),
+		UnreadPartitions: s.parts.unread,
 	}
 	for _, sub := range s.subs.list {
 		out.MissingTopics = append(out.MissingTopics, sub.missing...)

@@ -247,7 +247,8 @@ func (s *subscriber) syncSubscription() {
 			union.Topics = append(union.Topics, sub.Topics...)
 		default:
 			patterns = append(patterns, sub.Pattern)
-			union.Matched = append(union.Matched, sub.topicsIn(s.cluster)...)
+			// A classic group can give a stalled subscription's topics to other members.
+			union.Matched = append(union.Matched, slices.DeleteFunc(sub.topicsIn(s.cluster), s.subs.isStalled)...)
 		}
 	}
 	for _, p := range s.parts.all() {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/kloop/kloop/internal/backoff"
 	"github.com/kloop/kloop/internal/fault"
+	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/metadata"
 	"github.com/kloop/kloop/internal/wire"
 )
@@ -22,6 +23,9 @@ const (
 	deletedAfter = 2 * time.Second
 	// maxCommitHold is how long commits wait for metadata about a topic.
 	maxCommitHold = 250 * time.Millisecond
+	// forgetAfter is how long the position in a topic is kept once the topic is
+	// neither known nor named by a subscription.
+	forgetAfter = 10 * time.Minute
 )
 
 // topicWatch keeps the metadata fresh, and acts on topics that are missing,
@@ -146,6 +150,9 @@ func (w *topicWatch) onMetadata(req *metadata.Request, reply wire.Reply) {
 	maps.DeleteFunc(w.commitHolds, func(_ string, h commitHold) bool { return req.Seq >= h.seq })
 	w.applyCommitHolds()
 	w.revokeDeleted()
+	maps.DeleteFunc(w.parts.released, func(tp kafka.TopicPartition, last lastPosition) bool {
+		return w.reached(last.at.Add(forgetAfter)) && !w.cluster.Topic(tp.Topic).Exists() && w.subs.namedBy(tp.Topic) == nil
+	})
 	w.fetcher.Reroute()
 	w.lookups.onMetadata(req)
 	for _, sub := range w.subs.list {
@@ -172,7 +179,7 @@ func (w *topicWatch) revokeDeleted() {
 		}
 		replaced := t.Exists() && metadata.Differ(t.ID, p.commit.TopicID)
 		if !p.deleted && (replaced || t.Missing() && w.now.Sub(t.MissingSince) >= deletedAfter) {
-			w.report.warn("deleted "+p.Topic, "a topic has been deleted", &fault.Topic{Topic: p.Topic, Err: sarama.ErrUnknownTopicOrPartition})
+			w.report.warn("a topic has been deleted", &fault.Topic{Topic: p.Topic, Err: sarama.ErrUnknownTopicOrPartition})
 			w.lifecycle.revokeDeleted(p)
 		}
 	}

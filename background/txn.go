@@ -8,6 +8,7 @@ import (
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/kafka"
+	"github.com/kloop/kloop/internal/lease"
 )
 
 var (
@@ -31,11 +32,22 @@ func (p *partition) outsideTxn(rewind func()) {
 	}
 }
 
-func (c *committer) onGroupMetadata(e events.GroupMetadata) (*sarama.ConsumerGroupMetadata, error) {
+// onGroupMetadata ends the refreshing of offsets, since a producer is about to
+// write them. A refresh in flight must arrive before the producer's offsets do.
+func (c *committer) onGroupMetadata(e events.GroupMetadata) {
+	c.refresh.on = false
+	if c.inFlight != nil && c.inFlight.Refresh {
+		c.afterRefresh = append(c.afterRefresh, e)
+	} else {
+		e.Send(c.groupMetadata(e.Leases))
+	}
+}
+
+func (c *committer) groupMetadata(leases []*lease.Lease) (*sarama.ConsumerGroupMetadata, error) {
 	if c.cfg.Member.Group == "" {
 		return nil, fault.ErrNoGroup
 	}
-	for _, l := range e.Leases {
+	for _, l := range leases {
 		if p := c.parts.ofAssignment(l); p == nil || !p.canCommit() {
 			return nil, l.Fault(-1, fault.ErrNotAssigned)
 		}

@@ -8,18 +8,19 @@ import (
 
 // Status is the loop's snapshot. The root package documents the fields.
 type Status struct {
-	Reason          string // empty when ready
-	State           string
-	Classic, Leader bool
-	Assignor        string
-	MemberID        string
-	Epoch           int32
-	Coordinator     string
-	LastHeartbeat   time.Time
-	LastError       error
-	MissingTopics   []string
-	BufferedBytes   int
-	Partitions      []PartitionStatus
+	Reason           string // empty when ready
+	State            string
+	Classic, Leader  bool
+	Assignor         string
+	MemberID         string
+	Epoch            int32
+	Coordinator      string
+	LastHeartbeat    time.Time
+	LastError        error
+	MissingTopics    []string
+	UnreadPartitions []kafka.TopicPartition
+	BufferedBytes    int
+	Partitions       []PartitionStatus
 }
 
 // PartitionStatus is the snapshot of one partition.

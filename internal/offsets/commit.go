@@ -1,6 +1,7 @@
 package offsets
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"time"
@@ -27,7 +28,9 @@ type Commit struct {
 	wire.Call
 	Stamp Stamp
 	Sent  time.Time
-	items []item
+	// Refresh is set if it only repeats stored offsets.
+	Refresh bool
+	items   []item
 }
 
 type item struct {
@@ -60,8 +63,12 @@ func (q *Queue) Next(now time.Time, stamp Stamp) *Commit {
 	if len(items) == 0 {
 		return nil
 	}
-	slices.SortFunc(items, func(a, b item) int { return a.entry.Compare(b.entry.TopicPartition) })
+	return newCommit(now, stamp, items)
+}
 
+func newCommit(now time.Time, stamp Stamp, items []item) *Commit {
+	slices.SortFunc(items, func(a, b item) int { return a.entry.Compare(b.entry.TopicPartition) })
+	items = slices.CompactFunc(items, func(a, b item) bool { return a.entry == b.entry })
 	req := kmsg.NewPtrOffsetCommitRequest()
 	req.Group, req.MemberID, req.Generation = stamp.Group, stamp.MemberID, stamp.Epoch
 	if stamp.InstanceID != "" {
@@ -94,14 +101,16 @@ func (q *Queue) Handle(now time.Time, c *Commit, reply wire.Reply) Outcome {
 		if reply.Err != nil {
 			q.noteStray(now, e.TopicPartition, it.point.Offset)
 		}
-		if e.settled >= it.ask {
-			continue // abandoned meanwhile
-		}
 		err, answered := results[e.TopicPartition]
 		if !answered {
-			if err = reply.Err; err == nil {
-				err = fault.ErrOmitted
-			}
+			err = cmp.Or(reply.Err, fault.ErrOmitted)
+		}
+		if c.Refresh && err != nil {
+			out.Err = cmp.Or(out.Err, err)
+			out.retry(e, err, c.Stamp.MemberID != "") // for what it notes; the next refresh starts over
+		}
+		if c.Refresh || e.settled >= it.ask {
+			continue // nobody waits for it
 		}
 		if err == nil {
 			e.Committed = it.point
@@ -109,9 +118,7 @@ func (q *Queue) Handle(now time.Time, c *Commit, reply wire.Reply) Outcome {
 			e.settle(it.ask, nil)
 			continue
 		}
-		if out.Err == nil {
-			out.Err = err
-		}
+		out.Err = cmp.Or(out.Err, err)
 		if out.retry(e, err, c.Stamp.MemberID != "") {
 			e.Err = err
 			e.retry.Fail(now)

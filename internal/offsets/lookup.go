@@ -1,6 +1,7 @@
 package offsets
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/IBM/sarama"
@@ -27,6 +28,14 @@ type Found struct {
 	Retry bool // a retry can cure Err
 }
 
+// maxOmissions is how many replies in a row must leave a partition out, with no
+// error, before that is taken for "nothing committed". Some services answer so, but
+// a wrong "nothing" would reset the group.
+const maxOmissions = 3
+
+// Omissions counts the replies in a row that have left each partition out.
+type Omissions map[kafka.TopicPartition]int
+
 // NewLookup asks for the committed offsets of tps, which must not be empty.
 func NewLookup(group string, tps []kafka.TopicPartition) *Lookup {
 	tps = slices.Compact(slices.SortedFunc(slices.Values(tps), kafka.TopicPartition.Compare))
@@ -49,7 +58,7 @@ func NewLookup(group string, tps []kafka.TopicPartition) *Lookup {
 
 // Read gives an answer for every partition that was asked for, and reports
 // whether the coordinator must be found again.
-func (l *Lookup) Read(reply wire.Reply) (found map[kafka.TopicPartition]Found, rediscover bool) {
+func (l *Lookup) Read(reply wire.Reply, omissions Omissions) (found map[kafka.TopicPartition]Found, rediscover bool) {
 	found = make(map[kafka.TopicPartition]Found, len(l.tps))
 	err := reply.Err
 	if resp, ok := reply.Resp.(*kmsg.OffsetFetchResponse); ok {
@@ -58,8 +67,14 @@ func (l *Lookup) Read(reply wire.Reply) (found map[kafka.TopicPartition]Found, r
 	var out Outcome
 	for _, tp := range l.tps {
 		f, answered := found[tp]
+		if answered || err != nil {
+			delete(omissions, tp)
+		} else {
+			omissions[tp]++
+		}
 		switch {
-		case fault.Is(err, sarama.ErrGroupIDNotFound):
+		case fault.Is(err, sarama.ErrGroupIDNotFound), omissions[tp] >= maxOmissions:
+			delete(omissions, tp)
 			f = Found{Checkpoint: kafka.NoCheckpoint}
 		case err != nil:
 			f = Found{Err: err}
@@ -89,17 +104,20 @@ func (l *Lookup) collect(resp *kmsg.OffsetFetchResponse, found map[kafka.TopicPa
 			add(topic.Topic, p)
 		}
 	}
-	code := resp.ErrorCode
+	err := fault.Code(resp.ErrorCode, nil)
+	if resp.Version >= 8 && len(resp.Topics) == 0 {
+		err = cmp.Or(err, fault.ErrOmitted) // unless the group is there
+	}
 	for _, group := range resp.Groups {
 		if group.Group != l.group {
 			continue
 		}
-		code = group.ErrorCode
+		err = fault.Code(group.ErrorCode, nil)
 		for _, topic := range group.Topics {
 			for _, p := range topic.Partitions {
 				add(topic.Topic, kmsg.OffsetFetchResponseTopicPartition(p))
 			}
 		}
 	}
-	return fault.Code(code, nil)
+	return err
 }

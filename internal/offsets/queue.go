@@ -33,6 +33,7 @@ type Entry struct {
 	queued         bool
 	retry          backoff.Timer
 	waits          []wait
+	refresh        refreshState
 }
 
 // NewEntry returns an entry with nothing done and nothing committed.

@@ -1,0 +1,15 @@
+package kloop
+
+// WithOffsetRefresh says whether stored offsets are kept from expiring. Kafka can
+// delete an offset that has not been committed for a week, so kloop looks up those
+// of quiet partitions and commits them again unchanged: at assignment, and then
+// about once a minute. It stops for good once [Consumer.GroupMetadata] or
+// [Consumer.Transact] has been called, since a producer then writes the offsets.
+//
+// It is on by default, except under WithAutoCommit(0).
+func WithOffsetRefresh(on bool) Option {
+	return Option{func(c *config) error {
+		c.loop.OffsetRefresh = &on
+		return nil
+	}}
+}
