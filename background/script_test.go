@@ -171,7 +171,7 @@ func (s *script) subscribe(topic string) {
 	reader.Enter()
 	s.readers[topic] = &scriptedReader{Reader: reader, leases: map[kafka.TopicPartition]*lease.Progress{}, records: map[string]*lease.Progress{}}
 	s.port.Post(events.Subscribe{
-		Reply: s.reply("Subscribe"), Selection: events.Selection{Topics: []string{topic}}, Feed: writer, HasRevoked: true, HasOnLost: true,
+		Reply: s.reply("Subscribe"), Selection: events.Selection{Topics: []string{topic}}, Feed: writer, HasRevoked: true, HasOnLost: true, CaughtUp: make(chan struct{}),
 	})
 	s.watches = append(s.watches, func() bool {
 		if reader.Result.IsSet() {

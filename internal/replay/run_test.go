@@ -79,7 +79,11 @@ func (r *run) turn() bool {
 			return false
 		}
 	}
-	if r.wakeAt = r.loop.Turn(r.now); r.loop.Finished() {
+	r.wakeAt = r.loop.Turn(r.now)
+	if r.wakeAt.Equal(r.now) {
+		r.t.Fatal("the turn reached its bound")
+	}
+	if r.loop.Finished() {
 		r.exchanges = nil
 		r.loop.Exit()
 	}
@@ -218,7 +222,7 @@ func (r *run) play() {
 	faulty := r.faulty
 	r.faulty = false
 	subscribed := events.NewReply[events.None](nil)
-	r.port.Post(events.Subscribe{Reply: subscribed, Selection: events.Selection{Topics: []string{topic}}, Feed: r.writer, HasRevoked: true, HasOnLost: true})
+	r.port.Post(events.Subscribe{Reply: subscribed, Selection: events.Selection{Topics: []string{topic}}, Feed: r.writer, HasRevoked: true, HasOnLost: true, CaughtUp: make(chan struct{})})
 	r.until(time.Minute, func() bool { return len(subscribed.C) > 0 })
 	r.record(history.Event{Kind: history.Call, G: 1, Op: history.Read})
 	if r.faulty = faulty; faulty {
