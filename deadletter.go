@@ -1,6 +1,7 @@
 package kloop
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -25,11 +26,12 @@ type Sender interface {
 // DeadLetter returns a function for [WithOnFailure] that writes the record to
 // topic, with its key, value and headers. It adds the headers that Kafka's own dead
 // letters have, all as text: __dlq.errors.topic, .partition, .offset, .group,
-// .delivery.count (the attempts) and .message (the error, cut at 4,096 bytes). They
-// replace those of an earlier failure.
+// .delivery.count (the attempts, or in a share group the deliveries) and .message
+// (the error, cut at 4,096 bytes). They replace those of an earlier failure.
 //
-// If the write fails, Run ends with that error and the record is not done. Give the
-// producer RequiredAcks = WaitForAll, or a dead letter can be lost.
+// If the write fails, Run ends with that error and the record is not done; a
+// share consumer releases the record and goes on. Give the producer
+// RequiredAcks = WaitForAll, or a dead letter can be lost.
 func DeadLetter(p Sender, topic string) func(context.Context, Record, error) error {
 	misuse := checkTopic(topic)
 	if p == nil {
@@ -62,7 +64,7 @@ func deadLetterMessage(ctx context.Context, topic string, rec Record, cause erro
 		{"__dlq.errors.partition", strconv.AppendInt(nil, int64(rec.Partition), 10)},
 		{"__dlq.errors.offset", strconv.AppendInt(nil, rec.Offset, 10)},
 		{"__dlq.errors.group", []byte(attempt.Group(ctx))},
-		{"__dlq.errors.delivery.count", strconv.AppendInt(nil, int64(max(Attempt(ctx), 1)), 10)},
+		{"__dlq.errors.delivery.count", strconv.AppendInt(nil, int64(cmp.Or(rec.Deliveries(), Attempt(ctx), 1)), 10)},
 		{"__dlq.errors.message", []byte(text)},
 	}
 	kept := slices.DeleteFunc(rec.Headers, func(h Header) bool {
