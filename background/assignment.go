@@ -92,11 +92,7 @@ func (m *manual) rules() rules {
 	if cfg.Classic {
 		session = cfg.Member.SessionTimeout
 	}
-	age := defaultMetadataAge
-	if m.state.subs.has(func(sub *subscription) bool { return sub.WholeTopic != nil }) {
-		age = classicMetadataAge
-	}
-	return rules{session: session, metadataAge: age, revokeWithin: revokeWithin(cfg)}
+	return rules{session: session, metadataAge: defaultMetadataAge, revokeWithin: revokeWithin(cfg)}
 }
 
 func revokeWithin(cfg *Config) time.Duration {

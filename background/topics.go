@@ -105,7 +105,11 @@ func (w *topicWatch) updateWanted() {
 		}
 	}
 	w.cluster.Want(sortedSet(topics), all)
-	w.cluster.MaxAge = cmp.Or(w.cfg.MetadataMaxAge, w.assignment.rules().metadataAge)
+	age := w.assignment.rules().metadataAge
+	if w.subs.has(func(sub *subscription) bool { return sub.WholeTopic != nil }) {
+		age = classicMetadataAge // only metadata shows AssignTopic its new partitions
+	}
+	w.cluster.MaxAge = cmp.Or(w.cfg.MetadataMaxAge, age)
 }
 
 // refresh sends the Metadata request that is due.
