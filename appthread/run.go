@@ -79,7 +79,8 @@ func (d *dispatcher) dispatch() error {
 		}
 		paused, wanted := d.pool.review()
 		d.putBack(paused)
-		if next == stepRead && wanted && d.fill() {
+		// A partition that was idle is let in even if the workers have enough to do.
+		if next == stepRead && (wanted || d.source.hasWoken()) && d.fill() {
 			continue
 		}
 		exhausted := d.feed.Exhausted()

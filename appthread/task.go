@@ -7,7 +7,7 @@ import (
 
 const (
 	// taskBytes is about what the scheduler needs for a record, besides the record.
-	taskBytes = 256
+	taskBytes = 128
 	// rotateEvery is the least number of records between two rotations of header memory.
 	rotateEvery = 1024
 )

@@ -109,11 +109,15 @@ func (p *pool) unwind(w *worker, panicked any) {
 
 // next ends the worker's claim and waits for another. It reports false once Run is ending.
 func (p *pool) next(w *worker) bool {
-	p.mu.Lock()
+	returned := p.now()
+	now := returned
+	if !p.mu.TryLock() {
+		p.mu.Lock()
+		now = p.now() // the wait for the mutex must not count as a handler's time
+	}
 	defer p.mu.Unlock()
-	now := p.now()
 	if w.partition != nil {
-		p.finish(w, now)
+		p.finish(w, returned)
 	} else {
 		p.workers.waking--
 	}
@@ -129,18 +133,32 @@ func (p *pool) next(w *worker) bool {
 	return true
 }
 
-// runInline has the dispatcher handle one claim. It reports false if nothing was ready.
+// runInline has the dispatcher handle claims, until it has other work. It reports
+// false if nothing was ready.
 func (p *pool) runInline(w *worker) bool {
-	p.mu.Lock()
 	now := p.now()
+	p.mu.Lock()
 	wasReady := p.sched.Ready(now) > 0 && !p.ending() // what is ready may yet have to wait for a token
 	claimed := p.claim(w, now)
 	p.mu.Unlock()
-	if claimed {
-		defer p.unwind(w, nil) // a panic goes on, with its own stack
+	if !claimed {
+		return wasReady
+	}
+	defer p.unwind(w, nil) // a panic goes on, with its own stack
+	for more := true; more; more = p.nextInline(w) {
 		p.perform(w)
 	}
-	return claimed || wasReady
+	return true
+}
+
+// nextInline is next for the dispatcher, which does not wait.
+func (p *pool) nextInline(w *worker) bool {
+	now := p.now()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.finish(w, now)
+	needed := p.sched.WantsRecords() || p.reader.interrupted() || p.reader.feed.HasArrivals() || len(p.partitions.paused) > 0
+	return !needed && p.claim(w, now)
 }
 
 func (p *pool) ending() bool { return p.halted.Load() || await.IsClosed(p.reader.done) }

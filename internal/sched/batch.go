@@ -61,7 +61,7 @@ func (p *Partition[T]) keepBatch(entries []Entry[T], r Result) {
 
 // endLinger lets a partition's batch start if it has become complete.
 func (s *Scheduler[T]) endLinger(p *Partition[T], now time.Duration) {
-	if q := p.queues[0]; q != nil && s.lingers(q) {
+	if q := p.queues.get(0); q != nil && s.lingers(q) {
 		s.place(q, now)
 	}
 }

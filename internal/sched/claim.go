@@ -118,7 +118,8 @@ func (s *Scheduler[T]) measure(p *Partition[T], records int, took time.Duration)
 	if records > 1 {
 		each /= time.Duration(records)
 	}
-	s.perRecord += (each - s.perRecord) / 8
+	// The cap keeps one pause of the process from passing for a slow handler.
+	s.perRecord += (min(each, 4*slowHandler) - s.perRecord) / 8
 	p.claimSize = min(2*p.claimSize, MaxClaim)
 	if each*time.Duration(p.claimSize) > claimTime {
 		p.claimSize = max(int(claimTime/each), 1)

@@ -8,7 +8,7 @@ import (
 const (
 	// slowHandler is the time for each record above which fairness matters more
 	// than the cost of copying a record or of a cold cache.
-	slowHandler = 50 * time.Microsecond
+	slowHandler = 500 * time.Microsecond
 	// largeRecord is the size above which a record is copied only if it is held up.
 	largeRecord = 64 << 10
 )

@@ -25,7 +25,7 @@ const (
 // before and after a Seek keep their order.
 type Partition[T any] struct {
 	state  State
-	queues map[uint64]*queue[T]
+	queues table[T]
 	ready  group[T]
 	// offered is the partition's part of Scheduler.ready.
 	offered           int
@@ -45,7 +45,7 @@ type Partition[T any] struct {
 // NewPartition returns an open partition with no records. The scheduler calls onRoom
 // when it was full and has room again. It needs no closing once it is empty.
 func NewPartition[T any](onRoom func()) *Partition[T] {
-	p := &Partition[T]{queues: map[uint64]*queue[T]{}, claimSize: 1, onRoom: onRoom}
+	p := &Partition[T]{queues: newTable[T](), claimSize: 1, onRoom: onRoom}
 	p.ready.partition = p
 	return p
 }
@@ -81,7 +81,7 @@ func (p *Partition[T]) mayStart(offset int64) bool {
 // Heads yields the first record of each queue that no worker holds, in no order.
 func (p *Partition[T]) Heads() iter.Seq2[*Entry[T], Attempts] {
 	return func(yield func(*Entry[T], Attempts) bool) {
-		for _, q := range p.queues {
+		for q := range p.queues.all() {
 			if q.claimed == 0 && !yield(q.first(), q.Attempts) {
 				return
 			}
@@ -113,7 +113,7 @@ func (s *Scheduler[T]) SetState(p *Partition[T], state State, now time.Duration)
 		return
 	}
 	p.state = state
-	for _, q := range p.queues {
+	for q := range p.queues.all() {
 		if state == Draining && s.lingers(q) {
 			p.begun = q.entries[len(q.entries)-1].Offset + 1
 		}
@@ -141,7 +141,7 @@ func (s *Scheduler[T]) Reset(p *Partition[T], now time.Duration) {
 // order, with memory of their own.
 func (s *Scheduler[T]) Remove(p *Partition[T], now time.Duration) []T {
 	entries := make([]*Entry[T], 0, p.Len())
-	for _, q := range p.queues {
+	for q := range p.queues.all() {
 		s.copyAll(q)
 		for i := range q.records() {
 			entries = append(entries, &q.records()[i])
@@ -157,7 +157,7 @@ func (s *Scheduler[T]) Remove(p *Partition[T], now time.Duration) []T {
 }
 
 func (s *Scheduler[T]) clear(p *Partition[T], now time.Duration) {
-	for _, q := range p.queues {
+	for q := range p.queues.all() {
 		s.forget(q, q.records()[q.claimed:])
 		q.entries = slices.Delete(q.entries, q.head+q.claimed, len(q.entries))
 		s.setFailures(q, 0, nil)
@@ -173,7 +173,7 @@ func (s *Scheduler[T]) clear(p *Partition[T], now time.Duration) {
 // Skip drops one record and returns its task. If a worker holds the record, the
 // caller must keep it from starting, and its queue goes on at Done.
 func (s *Scheduler[T]) Skip(p *Partition[T], offset int64, now time.Duration) (task T, found bool) {
-	for _, q := range p.queues {
+	for q := range p.queues.all() {
 		from := 0
 		if q.stale {
 			from = q.claimed

@@ -7,12 +7,14 @@ import (
 
 // queue is records that are handled one after another.
 type queue[T any] struct {
-	partition *Partition[T]
-	key       uint64
-	entries   []Entry[T] // from head on
-	head      int
-	bytes     int
-	uncopied  int
+	partition    *Partition[T]
+	key          uint64
+	nextInBucket *queue[T]
+
+	entries  []Entry[T] // from head on
+	head     int
+	bytes    int
+	uncopied int
 
 	// claimed is how many entries a worker holds. They are stale if Reset has come since.
 	claimed int
@@ -50,16 +52,13 @@ func (q *queue[T]) leave() {
 }
 
 func (s *Scheduler[T]) queueOf(p *Partition[T], key uint64, now time.Duration) *queue[T] {
-	q := p.queues[key]
+	q := p.queues.get(key)
 	if q != nil {
 		return q
 	}
-	q, _ = s.spare.Get().(*queue[T])
-	if q == nil {
-		q = &queue[T]{}
-	}
+	q = s.spare.get()
 	q.partition, q.key, q.Since, q.movedAt = p, key, now, s.finished
-	p.queues[key] = q
+	p.queues.add(q)
 	return q
 }
 
@@ -84,9 +83,8 @@ func (s *Scheduler[T]) place(q *queue[T], now time.Duration) {
 	p := q.partition
 	switch {
 	case len(q.records()) == 0:
-		delete(p.queues, q.key)
-		*q = queue[T]{entries: q.entries[:0]}
-		s.spare.Put(q)
+		p.queues.remove(q)
+		s.spare.put(q)
 	case q.first().Due <= now || s.batchIsComplete(q):
 		q.enter(&p.ready.queues, q.first().Offset)
 	default:
@@ -144,4 +142,33 @@ func (s *Scheduler[T]) drop(q *queue[T], i int, now time.Duration) {
 func (s *Scheduler[T]) setFailures(q *queue[T], failures int, err error) {
 	q.partition.retrying += min(failures, 1) - min(q.Failures, 1)
 	q.Failures, q.Err = failures, err
+}
+
+// maxSpareEntries bounds the room that spare queues keep, so that the memory of a
+// backlog is given back.
+const maxSpareEntries = 8192
+
+// spares keeps empty queues for use again.
+type spares[T any] struct {
+	queues  []*queue[T]
+	entries int // the sum of their capacities
+}
+
+func (s *spares[T]) get() *queue[T] {
+	last := len(s.queues) - 1
+	if last < 0 {
+		return &queue[T]{}
+	}
+	q := s.queues[last]
+	s.queues[last], s.queues = nil, s.queues[:last]
+	s.entries -= cap(q.entries)
+	return q
+}
+
+func (s *spares[T]) put(q *queue[T]) {
+	if s.entries+cap(q.entries) <= maxSpareEntries {
+		*q = queue[T]{entries: q.entries[:0]}
+		s.queues = append(s.queues, q)
+		s.entries += cap(q.entries)
+	}
 }

@@ -14,7 +14,6 @@
 package sched
 
 import (
-	"sync"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -89,8 +88,8 @@ type Scheduler[T any] struct {
 	perRecord time.Duration
 	noLinger  bool
 
-	lastKey uint64    // under Unordered, each record gets a key of its own
-	spare   sync.Pool // of empty queues
+	lastKey uint64 // under Unordered, each record gets a key of its own
+	spare   spares[T]
 }
 
 // New returns an empty scheduler.
@@ -105,7 +104,7 @@ func (s *Scheduler[T]) Add(p *Partition[T], entries []Entry[T], now time.Duratio
 		n, key := 1, entries[0].Key
 		switch s.cfg.Order {
 		case ByPartition:
-			n = len(entries)
+			n, key = len(entries), 0
 		case Unordered:
 			s.lastKey++
 			key = s.lastKey
