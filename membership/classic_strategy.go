@@ -79,7 +79,7 @@ func (c *Classic) applyResult(result PlanResult) {
 	switch {
 	case c.health.failed || c.health.closed || result.round != c.strategy.round && result.round != anyRound:
 	case result.err != nil:
-		c.fail(fmt.Errorf("group %s: %r", c.cfg.Group, result.err))
+		c.fail(fmt.Errorf("group %s: %w", c.cfg.Group, result.err))
 	case result.offer != nil:
 		c.round.offer, c.round.offerIsCurrent = result.offer, true
 		if !c.round.cooperative() {

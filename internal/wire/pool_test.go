@@ -216,3 +216,26 @@ func TestARequestThatCannotBeEncodedFailsAlone(t *testing.T) {
 	requireFailure(t, <-bad, nil, true, "too long")
 	require.NoError(t, (<-good).Err)
 }
+
+func TestATimeoutEndsTheBrokersOtherSilentConnectionsButNoBusyOne(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := piped(scripted(func(r request) {
+			if r.Key() != kmsg.DescribeGroups.Int16() {
+				return
+			}
+			for _, b := range appendReply(nil, r.id, r.ResponseKind()) {
+				time.Sleep(5 * time.Second)
+				r.write([]byte{b})
+			}
+		})).client(t, Config{})
+		waiting, busy := make(chan Reply, 1), make(chan Reply, 1)
+		c.Send(Endpoint{Addr: c.to.Addr, Index: 1}, fetch(time.Hour), func(r Reply) { waiting <- r })
+		c.Send(Endpoint{Addr: c.to.Addr, Index: 2}, Call{Req: kmsg.NewPtrDescribeGroupsRequest()}, func(r Reply) { busy <- r })
+		start := time.Now()
+		requireFailure(t, c.do(metadata()), os.ErrDeadlineExceeded, false, "timed out")
+		requireFailure(t, <-waiting, errOtherSilent, false, "went silent")
+		require.Equal(t, defaultRequestTimeout, time.Since(start))
+		require.NoError(t, (<-busy).Err)
+		require.Equal(t, time.Minute, time.Since(start))
+	})
+}
