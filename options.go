@@ -219,8 +219,9 @@ func WithMaxBatchBytes(n int) Option {
 	return Option{func(c *config) error { return setSize("WithMaxBatchBytes", &c.caller.MaxBatch, n) }}
 }
 
-// WithFetchBytes sets the most that a fetch asks for from one partition and in
-// all. The defaults are 1 MiB and 8 MiB. The buffer budget may lower both.
+// WithFetchBytes caps what a fetch asks for from one partition and in all. It is
+// rarely needed. By default a fetch starts at 1 MiB for each partition, and grows
+// or shrinks with the link and the reader, within the buffer budget.
 func WithFetchBytes(partition, total int) Option {
 	return Option{func(c *config) error {
 		return errors.Join(

@@ -14,6 +14,12 @@ import (
 	"github.com/kloop/kloop/internal/wire"
 )
 
+// The defaults of sarama's Consumer.Fetch.Default and Consumer.Fetch.MaxBytes.
+const (
+	saramaPartitionBytes = 1 << 20
+	saramaFetchBytes     = 50 << 20
+)
+
 // WithSarama takes settings from a sarama config, which is copied: TLS, SASL,
 // the proxy, the dial and read timeouts, the client and rack ids, the fetch
 // sizes and wait, the isolation level, and the group's strategies, instance id,
@@ -60,9 +66,13 @@ func (c *config) adopt(from *sarama.Config) error {
 	}
 
 	fetch := &c.loop.Fetch
-	fetch.MinBytes, fetch.PartitionBytes = int(cfg.Consumer.Fetch.Min), int(cfg.Consumer.Fetch.Default)
-	if cfg.Consumer.Fetch.MaxBytes > 0 {
-		fetch.MaxBytes = int(cfg.Consumer.Fetch.MaxBytes)
+	fetch.MinBytes = int(cfg.Consumer.Fetch.Min)
+	// sarama's default sizes are nobody's choice, so they cap nothing.
+	if size := cfg.Consumer.Fetch.Default; size != saramaPartitionBytes {
+		fetch.PartitionBytes = int(size)
+	}
+	if size := cfg.Consumer.Fetch.MaxBytes; size > 0 && size != saramaFetchBytes {
+		fetch.MaxBytes = int(size)
 	}
 	fetch.ReadCommitted = cfg.Consumer.IsolationLevel == sarama.ReadCommitted
 

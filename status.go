@@ -117,6 +117,7 @@ const (
 	GatePaused       Gate = "paused"        // by Pause
 	GateBackPressure Gate = "back-pressure" // Run has too many of its records in flight
 	GateBufferFull   Gate = "buffer-full"   // the reader has yet to take what was fetched
+	GateThrottled    Gate = "throttled"     // the broker has asked for a pause, as the client is over its quota
 	GateAtEnd        Gate = "at-end"        // WithReadToEnd has reached the end
 	GateStopped      Gate = "stopped"       // by Stop
 	GateRevoking     Gate = "revoking"
@@ -162,6 +163,6 @@ func exportPartitionStatus(p events.PartitionStatus) PartitionStatus {
 	return PartitionStatus{
 		TopicPartition: TopicPartition(p.TopicPartition), Blocker: blocker,
 		Position: p.Position, Done: p.Done, Committed: p.Committed, End: p.End, Lag: p.Lag,
-		InFlight: p.InFlight, Oldest: p.Oldest, Gate: Gate(p.Gate), Err: statusError(p.Err),
+		InFlight: p.InFlight, Oldest: p.Oldest, Gate: Gate(p.Gate.String()), Err: statusError(p.Err),
 	}
 }

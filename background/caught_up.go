@@ -34,7 +34,7 @@ func (c catchUp) tick() {
 		}
 		for _, p := range c.parts.all() {
 			if p.sub == sub {
-				c.fetcher.FindFirstEnd(p.fetch)
+				p.fetch.FindFirstEnd()
 			}
 		}
 		c.check(sub)

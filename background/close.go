@@ -74,12 +74,15 @@ func (l *Loop) advanceClose() {
 	if c.stage == closeRevoking && l.subscriber.allReleased() {
 		c.stage, c.leaveDueAt, l.again = closeLeaving, l.now, true
 		l.assignment.Close(c.mode)
+		l.fetching.closeSessions()
 		l.group.coord.AllowReplacement()
 	}
 	switch {
 	case c.stage != closeLeaving:
 	case l.assignment.Status().State == membership.StateClosed:
-		c.stage = closeFinished
+		if l.fetching.sessionsClosed() || l.reached(l.closeDeadline()) {
+			c.stage = closeFinished
+		}
 	case l.reached(l.closeDeadline()):
 		c.stage = closeFinished
 		l.report.warn("the group was not told of the leave, and will wait for the session to end",

@@ -41,7 +41,7 @@ func DefaultConfig() Config {
 	return Config{
 		Wire: wire.Config{ClientID: "kloop", DialTimeout: 10 * time.Second, RequestTimeout: 30 * time.Second},
 		Fetch: fetcher.Config{
-			Budget: 64 << 20, MinBytes: 1, PartitionBytes: 1 << 20, MaxBytes: 8 << 20, MaxWait: 500 * time.Millisecond,
+			Budget: 64 << 20, MinBytes: 1, MaxWait: 500 * time.Millisecond,
 		},
 		Member: membership.Config{
 			SessionTimeout: 45 * time.Second, RebalanceTimeout: 5 * time.Minute, HeartbeatInterval: 3 * time.Second,

@@ -59,7 +59,7 @@ func (l *lifecycle) watch(p *partition) {
 func (l *lifecycle) grant(g grant) {
 	spec := l.fetchSpec(g)
 	start := startByGroup
-	if g.from.Kind != kafka.AtCommitted && spec.Former == nil {
+	if g.from.Kind != kafka.AtCommitted && spec.PreviousTopic == nil {
 		start = startByApplication
 	}
 	ctx, cancel := context.WithCancel(context.Background())
@@ -86,7 +86,7 @@ func (l *lifecycle) grant(g grant) {
 func (l *lifecycle) fetchSpec(g grant) fetcher.Spec {
 	id, base := l.cluster.Topic(g.Topic).ID, g.sub.baseline[g.Topic]
 	spec := fetcher.Spec{
-		TopicPartition: g.TopicPartition, TopicID: id, Share: g.sub.share, From: g.from, ToEnd: g.sub.ToEnd,
+		TopicPartition: g.TopicPartition, TopicID: id, Quota: g.sub.quota, From: g.from, ToEnd: g.sub.ToEnd,
 		Fresh: int(g.Partition) >= base.partitions || metadata.Differ(base.id, id),
 	}
 	if spec.Fresh && g.from == kafka.At(kafka.Latest) {
@@ -97,7 +97,7 @@ func (l *lifecycle) fetchSpec(g grant) fetcher.Spec {
 	recreated := wasRead && (metadata.Differ(last.id, id) || last.deleted && id == kafka.TopicID{})
 	// A position that a new Assign has chosen is meant for the new topic.
 	if recreated && (spec.Fresh || last.owner == g.sub.Feed.Owner || g.from.Kind == kafka.AtCommitted) {
-		spec.Former = &last.Former
+		spec.PreviousTopic = &last.PreviousTopic
 	}
 	return spec
 }
@@ -202,7 +202,7 @@ func (l *lifecycle) onCallbackDone(c *call, err error) {
 			l.setPhase(p, phaseRevokeDue)
 		default:
 			l.setPhase(p, phaseActive)
-			l.fetcher.Start(p.fetch)
+			p.fetch.Start()
 			l.commits.refresh.onAssigned(p)
 		}
 	}

@@ -20,7 +20,7 @@ import (
 func (l *lifecycle) halt(p *partition) {
 	p.lease.SetGate(lease.Halted, true)
 	p.sub.Feed.DropChunks(p.lease)
-	l.fetcher.Halt(p.fetch)
+	p.fetch.Halt()
 	p.withdrawGapCall()
 	if p.phase == phaseOnAssigned {
 		l.withdrawCall(p.call)

@@ -206,7 +206,7 @@ func (l *lookups) onOffsets(e events.Offsets) {
 				return
 			}
 			fp := l.fetcher.Add(fetcher.Spec{TopicPartition: tp, From: kafka.At(e.Timestamp)})
-			l.fetcher.Start(fp)
+			fp.Start()
 			q.waiting[fp] = true
 		}
 	}})

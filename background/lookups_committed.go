@@ -67,7 +67,7 @@ func (l *lookups) sendCommitted() bool {
 		for _, asked := range starting {
 			tp := asked.Partition.TopicPartition
 			f := found[tp]
-			if asked.Stands() && f.Err == nil && asked.Partition.Former == nil {
+			if asked.Stands() && f.Err == nil && asked.Partition.PreviousTopic == nil {
 				l.parts.get(tp).setCommitted(f.Checkpoint)
 			}
 			f.Err = fault.DeniedBy(l.coord.Addr(), f.Err)

@@ -24,7 +24,7 @@ type partitionTable struct {
 // lastPosition is where reading stood when a partition was last released. It tells
 // a topic that was made again from the one that it replaced.
 type lastPosition struct {
-	fetcher.Former
+	fetcher.PreviousTopic
 	id      kafka.TopicID
 	deleted bool
 	owner   lease.Owner
@@ -46,7 +46,7 @@ func (t *partitionTable) add(p *partition) {
 
 func (t *partitionTable) remove(now time.Time, p *partition) {
 	if reached := p.lease.Snapshot(0).Reached; reached >= 0 {
-		was := fetcher.Former{Position: reached, Committed: p.commit.Committed.Offset}
+		was := fetcher.PreviousTopic{Position: reached, Committed: p.commit.Committed.Offset}
 		t.released[p.TopicPartition] = lastPosition{was, p.commit.TopicID, p.deleted, p.lease.Owner, now}
 	}
 	delete(t.byName, p.TopicPartition)

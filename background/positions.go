@@ -40,7 +40,7 @@ func (ps *positions) seek(p *partition, to kafka.Position, start startKind) {
 	p.lease.SetGate(gate, true)
 	delete(ps.parts.released, p.TopicPartition)
 	ps.report.forget(p.String())
-	ps.fetcher.Seek(p.fetch, to)
+	p.fetch.Seek(to)
 	ps.again = true
 }
 
@@ -49,8 +49,7 @@ func (ps *positions) onPause(e events.Pause) error {
 	parts, err := ps.parts.owned(e.Partitions...)
 	for _, p := range parts {
 		p.lease.SetGate(lease.Paused, e.Paused)
-		ps.fetcher.SetPaused(p.fetch, e.Paused)
-		p.sub.buffers.newlyPaused = p.sub.buffers.newlyPaused || e.Paused
+		p.fetch.SetPaused(e.Paused)
 	}
 	return err
 }
@@ -83,10 +82,10 @@ func (ps *positions) onGapAnswered(c *call, err error) {
 	switch {
 	case !c.asked.Stands(): // it has been moved or halted meanwhile
 	case err != nil:
-		ps.fetcher.RefuseGap(ps.now, p.fetch, err)
+		p.fetch.Delay(ps.now, err, true)
 	case errors.Is(c.Gap.Cause, fault.ErrRetention):
 		ps.report.log.Gap(c.Gap)
-		ps.fetcher.AcceptGap(p.fetch)
+		p.fetch.AcceptGap(ps.now)
 	default:
 		ps.report.log.Gap(c.Gap)
 		p.outsideTxn(func() {

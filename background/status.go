@@ -9,6 +9,7 @@ import (
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/coordinator"
 	"github.com/kloop/kloop/internal/feed"
+	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/membership"
 )
 
@@ -53,7 +54,7 @@ func (s status) partition(p *partition) events.PartitionStatus {
 	out := events.PartitionStatus{
 		TopicPartition: p.TopicPartition, Position: progress.Next, Done: p.done(), Committed: p.commit.Committed.Offset,
 		End: p.fetch.End, Lag: -1, InFlight: progress.Unfinished, Oldest: progress.Oldest,
-		Gate: s.fetcher.Gate(p.fetch), Err: p.fetch.Err,
+		Gate: p.fetch.Gate(s.now), Err: p.fetch.Failing.Err,
 	}
 	if from := progress.Next; from >= 0 && out.End >= 0 {
 		if progress.Unfinished > 0 {
@@ -63,13 +64,13 @@ func (s status) partition(p *partition) events.PartitionStatus {
 	}
 	switch {
 	case p.revocation != nil:
-		out.Gate = "revoking"
+		out.Gate = kafka.GateRevoking
 	case p.sub.phase != feed.PhaseRunning:
-		out.Gate = "stopped"
+		out.Gate = kafka.GateStopped
 	case p.phase != phaseActive:
-		out.Gate = "announcing"
-	case p.lease.BackPressured() && (out.Gate == "" || out.Gate == "buffer-full"):
-		out.Gate = "back-pressure"
+		out.Gate = kafka.GateAnnouncing
+	case p.lease.BackPressured() && (out.Gate == kafka.GateOpen || out.Gate == kafka.GateBufferFull):
+		out.Gate = kafka.GateBackPressure
 	}
 	return out
 }
@@ -123,8 +124,8 @@ func (s status) whyNotReading() string {
 		return "a broker has said to start again from the seeds, and no seed gives metadata"
 	}
 	for _, p := range s.parts.all() {
-		if f := p.fetch; f.Err != nil && (f.Decision || s.now.Sub(f.FailingSince) > unhealthyAfter) {
-			return p.Fault(f.Position(), f.Err).Error()
+		if f := p.fetch.Failing; f.Err != nil && (f.Decision || s.now.Sub(f.Since) > unhealthyAfter) {
+			return p.Fault(p.fetch.Position(), f.Err).Error()
 		}
 	}
 	return ""

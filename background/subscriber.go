@@ -108,7 +108,7 @@ func (s *subscriber) refusedTopic(topics []string) error {
 }
 
 func (s *subscriber) start(e events.Subscribe) {
-	sub := &subscription{Subscribe: e, share: s.fetcher.AddShare(), baseline: map[string]topicShape{}, reader: readerState{probeAt: s.now}}
+	sub := &subscription{Subscribe: e, quota: s.fetcher.AddQuota(), baseline: map[string]topicShape{}, reader: readerState{probeAt: s.now}}
 	for _, name := range sub.topicsIn(s.cluster) {
 		if t := s.cluster.Topic(name); t.Exists() {
 			sub.baseline[name] = topicShape{t.ID, len(t.Leaders)}
@@ -139,7 +139,7 @@ func (s *subscriber) onStop(e events.Stop) {
 // setPhase moves a subscription on. Its leases must have been halted.
 func (s *subscriber) setPhase(sub *subscription, phase feed.Phase) {
 	sub.phase = phase
-	s.fetcher.RemoveShare(sub.share)
+	s.fetcher.RemoveQuota(sub.quota)
 	sub.Feed.SetPhase(phase)
 }
 

@@ -5,8 +5,8 @@ import (
 	"time"
 
 	"github.com/kloop/kloop/events"
-	"github.com/kloop/kloop/fetcher"
 	"github.com/kloop/kloop/internal/feed"
+	"github.com/kloop/kloop/internal/flow"
 	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/metadata"
 )
@@ -15,7 +15,7 @@ import (
 type subscription struct {
 	events.Subscribe
 	phase feed.Phase
-	share *fetcher.Share
+	quota *flow.Quota
 	// baseline is each topic as it was at Subscribe. Partitions that came later are
 	// read from their start.
 	baseline map[string]topicShape

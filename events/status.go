@@ -28,7 +28,7 @@ type PartitionStatus struct {
 	kafka.TopicPartition
 	Position, Done, Committed, End, Lag, InFlight, Oldest int64
 
-	Gate string
+	Gate kafka.Gate
 	Err  error
 	// Blocker is added by the application's side.
 	Blocker *Blocker

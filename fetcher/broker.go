@@ -5,150 +5,163 @@ import (
 	"time"
 
 	"github.com/kloop/kloop/internal/backoff"
-	"github.com/kloop/kloop/internal/kafka"
-	"github.com/kloop/kloop/internal/metadata"
+	"github.com/kloop/kloop/internal/flow"
+	"github.com/kloop/kloop/internal/wire"
 )
 
 const (
-	// replicaLease is how long a preferred follower is used before the leader is
-	// asked again, which bounds the harm of one that lags in silence.
-	replicaLease = time.Minute
-	// replicaPause is how long fetches stay on the leaders after a follower fails.
-	replicaPause = 30 * time.Second
+	// briefWait caps a long poll while a partition is about to join it.
+	briefWait = 50 * time.Millisecond
+	// drainWait is the shortest long poll while a partition waits for the reader.
+	drainWait = 25 * time.Millisecond
+	// overdueAfter is how long after the end of its wait a fetch is overdue.
+	overdueAfter = 2 * time.Second
 )
 
-// broker is the fetch state of one node.
+// broker is the fetch state of one node. Its main connection has the fetch session,
+// and long-polls the partitions that are at the end of their logs. Those that are
+// behind use extra connections, or the main one if it has nothing to poll or no
+// extra one is open.
 type broker struct {
-	node  int32
-	slots []*slot // those served longest ago first
-	index map[kafka.TopicPartition]*slot
-	names map[kafka.TopicID]string
-	busy  bool
-	retry backoff.Timer
-	// futile counts the replies in a row that came early and brought nothing.
-	futile int
+	node    int32
+	link    *flow.Link
+	session session
+	main    *connection
+	extras  []*connection
+	// dialAt puts the next extra connection off after one has failed.
+	dialAt time.Time
 
-	sessionID, sessionEpoch int32 // epoch 0 asks for a new session
-	byName                  bool  // the session names topics, as before v13
-	restarted               bool  // since the last request was made
+	partitions int
+	needs      [needs]int // how many partitions have each need
+	// retryAt is the first end of a partition's backoff. heldAt is the last time at
+	// which records came for a partition that then had to wait.
+	retryAt, heldAt time.Time
+	recordsAt       time.Time // of the last reply with records
 }
 
-// slot is a partition's place in a broker's session. It outlives the partition
-// until the session has been told to forget it.
-type slot struct {
-	kafka.TopicPartition
-	topicID kafka.TopicID
-	broker  *broker
-	part    *Partition
-
-	// What the session has.
-	inSession   bool
-	offset      int64
-	leaderEpoch int32
-
-	wanted bool   // by the plan that is being made
-	gen    uint64 // of part, if the request in flight covers it; else 0
-	served bool
+// connection carries one fetch at a time.
+type connection struct {
+	to     wire.Endpoint // with the address of the last request
+	fetch  *Fetch        // in flight
+	open   bool          // it has answered; the main one always counts as open
+	failed bool          // its last fetch got no reply
+	usedAt time.Time
+	retry  backoff.Timer
+	// emptyReplies counts the replies in a row that came early and brought nothing.
+	emptyReplies int
 }
 
-func (s *slot) live() bool { return s.part.slot == s }
+func newBroker(node int32) *broker {
+	b := &broker{node: node, link: flow.NewLink()}
+	b.main = b.newConnection(0)
+	b.main.open = true
+	return b
+}
 
-// route follows the partition's leader, as the cluster now knows it.
-func (f *Fetcher) route(p *Partition) {
-	if leader := f.cluster.Leader(p.TopicPartition, p.TopicID); leader != p.leader {
-		p.leader, p.replica = leader, -1
-		if !p.Decision {
-			p.retry.Reset()
+// newConnection gives each node connections of its own, since several nodes can
+// share an address and their long polls must not wait for each other.
+func (b *broker) newConnection(number int) *connection {
+	return &connection{to: wire.Endpoint{Lane: wire.LaneFetch, Index: int(b.node)*flow.MaxConnections + number}}
+}
+
+// newExtra adds an extra connection under the lowest number that is free.
+func (b *broker) newExtra() *connection {
+	conn := b.newConnection(1)
+	for slices.ContainsFunc(b.extras, func(c *connection) bool { return c.to.Index == conn.to.Index }) {
+		conn.to.Index++
+	}
+	b.extras = append(b.extras, conn)
+	return conn
+}
+
+func (c *connection) free(now time.Time) bool { return c.open && c.fetch == nil && c.retry.Due(now) }
+
+func (b *broker) throttled(now time.Time) bool { return now.Before(b.link.ThrottledUntil) }
+
+// answers reports whether the main connection has neither failed nor fallen silent.
+func (b *broker) answers(now time.Time) bool {
+	poll := b.main.fetch
+	return !b.main.failed && (poll == nil || now.Sub(poll.sent) < poll.Wait+overdueAfter)
+}
+
+func (b *broker) setNeed(now time.Time, p *Partition, need need) {
+	b.needs[p.need]--
+	b.needs[need]++
+	p.need = need
+	b.session.note(p)
+	if need == needRetry {
+		first := backoff.Alarm{Now: now}
+		first.Add(b.retryAt)
+		first.Add(p.Failing.retry.At())
+		b.retryAt = first.At
+	}
+	if need != needPoll && p.window.FilledAt().After(b.heldAt) {
+		b.heldAt = p.window.FilledAt()
+	}
+}
+
+func (b *broker) leave(p *Partition) {
+	b.partitions--
+	b.needs[p.need]--
+	p.need = needNothing
+	b.session.note(p)
+}
+
+func (b *broker) openExtras() (n int) {
+	for _, c := range b.extras {
+		if c.open {
+			n++
 		}
-		switch p.stage {
-		case stageReady, stageValidate:
-			f.settle(p)
-		case stageList:
-			if p.query.purpose >= forLogStart && p.query.purpose <= forPastEnd {
-				f.settle(p) // it may be a truncation after all
-			} else {
-				f.enter(p, stageList)
-			}
-		case stageIdle, stageCommitted, stageGap, stageRemoved:
-		}
 	}
-	if f.cluster.Addr(p.replica) == "" {
-		p.replica = -1
-	}
-	if p.leader.Node < 0 && !p.halted {
-		f.cluster.Refresh()
-	}
-	f.seat(p)
+	return n
 }
 
-// seat gives the partition a slot at the node that it is fetched from.
-func (f *Fetcher) seat(p *Partition) {
-	node := p.leader.Node
-	if p.replica >= 0 {
-		node = p.replica
+// mainCatchesUp reports whether the main connection serves partitions that are behind.
+func (b *broker) mainCatchesUp() bool { return b.needs[needPoll] == 0 || b.openExtras() == 0 }
+
+// freeExtra returns the first extra connection that can take a fetch, or nil.
+func (b *broker) freeExtra(now time.Time) *connection {
+	if i := slices.IndexFunc(b.extras, func(c *connection) bool { return c.free(now) }); i >= 0 {
+		return b.extras[i]
 	}
-	if p.slot != nil && p.slot.broker.node == node {
-		return
-	}
-	p.slot, f.changed = nil, true
-	if node < 0 || p.Share == nil {
-		return
-	}
-	b := f.broker(node)
-	s := b.index[p.TopicPartition]
-	if s == nil {
-		s = &slot{TopicPartition: p.TopicPartition, topicID: p.TopicID, broker: b}
-		b.slots, b.index[p.TopicPartition] = append(b.slots, s), s
-	}
-	if s.topicID != p.TopicID {
-		s.topicID = p.TopicID
-		b.restart()
-	}
-	s.part, s.gen, p.slot = p, 0, s
-	b.names[p.TopicID] = p.Topic
+	return nil
 }
 
-func (f *Fetcher) broker(node int32) *broker {
-	i := slices.IndexFunc(f.brokers, func(b *broker) bool { return b.node == node })
-	if i < 0 {
-		i = len(f.brokers)
-		f.brokers = append(f.brokers, &broker{node: node, index: map[kafka.TopicPartition]*slot{}, names: map[kafka.TopicID]string{}})
+// freeForGrant returns the connection on which a grant would go out now, or nil.
+func (b *broker) freeForGrant(now time.Time) *connection {
+	switch {
+	case b.throttled(now):
+		return nil
+	case b.mainCatchesUp() && b.main.free(now):
+		return b.main
 	}
-	return f.brokers[i]
+	return b.freeExtra(now)
 }
 
-// restart makes the next request a full one, which also closes the old session.
-func (b *broker) restart() {
-	b.sessionEpoch, b.restarted = 0, true
-	for _, s := range b.slots {
-		s.inSession = false
+// pollWait is how long the main connection's fetch may wait. A partition that it
+// leaves out cannot join until it returns.
+func (b *broker) pollWait(now time.Time, maxWait time.Duration) time.Duration {
+	wait := maxWait
+	if b.needs[needPosition] > 0 || b.session.hasPending() {
+		wait = min(wait, briefWait)
 	}
+	if b.retryAt.After(now) {
+		wait = min(wait, max(b.retryAt.Sub(now), briefWait))
+	}
+	// Partitions that have been held for some time should last as long again. A pause
+	// just after records came is back-pressure, and is likely to end soon too.
+	if b.openExtras() == 0 && b.needs[needReader]+b.needs[needResume]+b.needs[needCatchUp] > 0 {
+		wait = min(wait, max(now.Sub(b.heldAt), drainWait))
+	}
+	return wait
 }
 
-// prefer moves a partition to the follower that its leader has named.
-func (f *Fetcher) prefer(now time.Time, p *Partition, node int32) {
-	if f.cluster.Addr(node) == "" {
-		f.cluster.Refresh()
-		f.noRackUntil = now.Add(replicaPause)
-		return
+// leftOut returns the partitions that should be polled but missed the main
+// connection's fetch, if that will not return soon.
+func (b *broker) leftOut(now time.Time) []*Partition {
+	poll := b.main.fetch
+	if poll == nil || poll.sent.Add(poll.Wait).Sub(now) <= briefWait {
+		return nil
 	}
-	p.replica, p.replicaUntil = node, now.Add(replicaLease)
-	f.seat(p)
-}
-
-// leaveFollower goes back to the leader. The rack is left out for a while, or
-// the leader would name the same follower again instead of sending records.
-func (f *Fetcher) leaveFollower(now time.Time, p *Partition) {
-	p.replica, f.noRackUntil = -1, now.Add(replicaPause)
-	f.cluster.Refresh()
-	f.seat(p)
-}
-
-// hint follows a leader that a reply has named, and reports whether it did.
-func (f *Fetcher) hint(p *Partition, leader metadata.Leader) bool {
-	if leader.Node < 0 || !f.cluster.Hint(p.TopicPartition, p.TopicID, leader) {
-		return false
-	}
-	f.route(p)
-	return true
+	return slices.DeleteFunc(b.session.toPoll(), b.session.covers)
 }

@@ -1,6 +1,7 @@
-// Package fetcher holds each partition's position, the gate that keeps one
-// without a valid position from being fetched, fetch sessions and the buffer
-// budget. It is a state machine with no goroutine, lock, clock or socket.
+// Package fetcher holds each partition's position, the gate that keeps a partition
+// from being fetched, and the fetches and fetch sessions of each broker. How much
+// to fetch is decided by internal/flow. It is a state machine with no goroutine,
+// lock, clock or socket; testdata has its scripts.
 //
 // It is not API: it may change in any release.
 package fetcher
@@ -11,7 +12,10 @@ import (
 
 	"github.com/kloop/kloop/internal/backoff"
 	"github.com/kloop/kloop/internal/batch"
+	"github.com/kloop/kloop/internal/buffer"
+	"github.com/kloop/kloop/internal/flow"
 	"github.com/kloop/kloop/internal/metadata"
+	"github.com/kloop/kloop/internal/wire"
 )
 
 // ResetPolicy says where to start with nothing committed.
@@ -32,45 +36,28 @@ type Config struct {
 	ReadCommitted bool
 	Rack          string
 
-	Budget                             int
-	MinBytes, PartitionBytes, MaxBytes int
-	MaxWait                            time.Duration
+	Budget int
+	// PartitionBytes and MaxBytes are the user's caps on one fetch. Zero is none.
+	PartitionBytes, MaxBytes int
+	MinBytes                 int
+	MaxWait                  time.Duration
 }
 
-// Fetcher is driven by one goroutine, which calls Next and TakeNews on each turn.
-type Fetcher struct {
-	cfg     Config
-	cluster *metadata.Cluster
-
-	parts   []*Partition // with removed ones, until the next sweep
-	removed int
-	pending []*Partition // those that wait for something other than records
-	brokers []*broker
-	shares  []*Share
-	used    int
-
-	// serial numbers generations and tickets. None is used twice, so a late reply
-	// or release cannot be mistaken for a current one.
-	serial uint64
-	// Nothing is planned again until something has changed or wakeAt has come.
-	changed bool
-	wakeAt  time.Time
-	starved bool
-	// noRackUntil keeps fetches on the leaders after a follower has failed.
-	noRackUntil time.Time
-
-	news News
-}
-
-// News is what the driver must act on, in the order of the fields.
-type News struct {
+// Output is what the caller must act on, in the order of the fields.
+type Output struct {
 	Placed     []Placed
 	Deliveries []Delivery
-	// Gaps wait for AcceptGap, RefuseGap or Seek.
+	// Gaps wait for AcceptGap, Delay or Seek.
 	Gaps     []*Partition
 	Failures []Failure
 	// Unknown lists topics that a broker did not know.
 	Unknown []string
+	// Throttles names the brokers that have asked for a pause.
+	Throttles []error
+	// Unused lists the connections to close.
+	Unused  []wire.Endpoint
+	Lookups []*Lookup
+	Fetches []*Fetch
 }
 
 // Placed says that a partition's starting offset has been found.
@@ -80,13 +67,14 @@ type Placed struct {
 	ByPolicy  bool // the reset policy chose it
 }
 
-// Delivery is data for the reader. It counts against the budget until Release.
+// Delivery is a chunk of data for the reader. It counts against the budget until Release.
 type Delivery struct {
 	Partition *Partition
+	ID        uint64
 	From, End int64
-	Data      []byte // nil when the position only moves
+	Data      []byte      // nil when the position only moves
+	Buf       *buffer.Buf // holds Data; the receiver gets one reference
 	Aborted   []batch.Aborted
-	Ticket    uint64
 }
 
 // Failure is a partition's error. It is retried in any case.
@@ -97,59 +85,163 @@ type Failure struct {
 	Decision bool
 }
 
+// agenda is where the fetcher's parts leave work for each other and for the caller.
+type agenda struct {
+	out Output
+	// cluster is told when its metadata seems to be wrong.
+	cluster *metadata.Cluster
+	// changed lists the partitions whose need must be assessed again. The others
+	// cost nothing in a turn.
+	changed []*Partition
+	// searching lists the partitions that are finding or checking their position.
+	searching []*Partition
+	// replan is set when something has changed, in a partition or elsewhere.
+	replan bool
+}
+
+// Fetcher is driven by one goroutine, which calls Tick and TakeOutput on each turn.
+type Fetcher struct {
+	agenda  *agenda
+	flow    *flow.Controller
+	locator *locator
+	brokers *brokers
+	ends    *endWatch
+
+	parts   []*Partition // with removed ones, until they are half of it
+	removed int
+	// recheckAt is the first time at which a backoff or the use of a follower ends.
+	recheckAt time.Time
+	wakeAt    time.Time
+}
+
 // New returns a fetcher with no partitions.
 func New(cfg Config, cluster *metadata.Cluster) *Fetcher {
-	return &Fetcher{cfg: cfg, cluster: cluster}
+	a := &agenda{cluster: cluster}
+	control := flow.New(flow.Config{Budget: cfg.Budget, PartitionBytes: cfg.PartitionBytes, FetchBytes: cfg.MaxBytes})
+	return &Fetcher{
+		agenda: a, flow: control,
+		locator: &locator{cfg: cfg, cluster: cluster, agenda: a},
+		brokers: newBrokers(cfg, cluster, control, a),
+		ends:    &endWatch{cluster: cluster, agenda: a, readCommitted: cfg.ReadCommitted, asking: map[int32]bool{}},
+	}
 }
 
-// TakeNews returns what has happened since it was last called.
-func (f *Fetcher) TakeNews() News {
-	news := f.news
-	f.news = News{}
-	return news
+// AddQuota makes room in the budget for one more subscription.
+func (f *Fetcher) AddQuota() *flow.Quota {
+	f.agenda.replan = true
+	return f.flow.AddQuota()
 }
 
-// Next returns the requests that are due.
-func (f *Fetcher) Next(now time.Time) (lookups []*Lookup, fetches []*Fetch) {
-	if !f.changed && (f.wakeAt.IsZero() || now.Before(f.wakeAt)) {
-		return nil, nil
-	}
-	f.changed, f.starved = false, false
-	for _, share := range f.shares {
-		share.Starved = false
-	}
-	alarm := backoff.Alarm{Now: now}
-	lookups = f.planLookups(&alarm)
-	for _, b := range f.brokers {
-		if fetch := f.planFetch(&alarm, b); fetch != nil {
-			fetches = append(fetches, fetch)
-		}
-	}
-	// One with a session is kept, so that its next fetch ends that session. Otherwise
-	// each eager rebalance would leave one more in the broker's small cache.
-	f.brokers = slices.DeleteFunc(f.brokers, func(b *broker) bool { return len(b.slots) == 0 && !b.busy && b.sessionID == 0 })
-	f.wakeAt = alarm.At
-	return lookups, fetches
+// RemoveQuota gives a subscription's part of the budget to the others.
+func (f *Fetcher) RemoveQuota(q *flow.Quota) {
+	f.agenda.replan = true
+	f.flow.RemoveQuota(q)
 }
 
-// Wake adds the time at which Next will have work.
-func (f *Fetcher) Wake(alarm *backoff.Alarm) { alarm.Add(f.wakeAt) }
+// Used is the memory that deliveries hold.
+func (f *Fetcher) Used() int { return f.flow.Used() }
 
-// Starved reports whether something waits for a Release.
-func (f *Fetcher) Starved() bool { return f.starved }
+// Add begins to track a partition. Its gate stays shut until Start.
+func (f *Fetcher) Add(spec Spec) *Partition {
+	p := newPartition(spec, f.agenda)
+	f.parts = append(f.parts, p)
+	f.brokers.add(p)
+	return p
+}
+
+// Remove ends the tracking of a partition.
+func (f *Fetcher) Remove(p *Partition) {
+	p.Halt()
+	p.stage = stageRemoved
+	f.brokers.remove(p)
+	f.removed++
+	if f.removed*2 > len(f.parts) {
+		f.parts = slices.DeleteFunc(f.parts, func(p *Partition) bool { return p.stage == stageRemoved })
+		f.removed = 0
+		f.brokers.keepTopicsOf(f.parts)
+	}
+}
 
 // Reroute follows new metadata.
 func (f *Fetcher) Reroute() {
 	for _, p := range f.parts {
 		if p.stage != stageRemoved {
-			p.awaitsMetadata = false
-			f.route(p)
+			p.state &^= awaitsMetadata
+			f.brokers.route(p)
 		}
 	}
-	f.changed = true
+	f.brokers.closeMoved()
+	f.agenda.replan = true
 }
 
-func (f *Fetcher) nextSerial() uint64 {
-	f.serial++
-	return f.serial
+// Tick adds the requests that are due to the output.
+func (f *Fetcher) Tick(now time.Time) {
+	if !f.agenda.replan && (f.wakeAt.IsZero() || now.Before(f.wakeAt)) {
+		return
+	}
+	alarm := backoff.Alarm{Now: now}
+	f.assess(now)
+	f.locator.plan(&alarm)
+	f.brokers.plan(&alarm)
+	f.ends.plan(&alarm, f.parts)
+	alarm.Add(f.recheckAt)
+	f.agenda.replan, f.wakeAt = false, alarm.At
 }
+
+// assess works out what each partition that has changed needs next.
+func (f *Fetcher) assess(now time.Time) {
+	quotasChanged := f.flow.Review()
+	recheck := backoff.Alarm{Now: now, At: f.recheckAt}
+	timeHasCome := !f.recheckAt.IsZero() && !now.Before(f.recheckAt)
+	if timeHasCome {
+		recheck.At = time.Time{}
+	}
+	if quotasChanged || timeHasCome {
+		for _, p := range f.parts {
+			if quotasChanged || p.need == needRetry || p.route.follower >= 0 {
+				p.touch()
+			}
+		}
+	}
+	for _, p := range f.agenda.changed {
+		f.brokers.assess(&recheck, p)
+		p.state &^= changed
+		f.ends.notice(now, p)
+	}
+	clear(f.agenda.changed)
+	f.agenda.changed, f.recheckAt = f.agenda.changed[:0], recheck.At
+}
+
+// TakeOutput returns what has happened since it was last called.
+func (f *Fetcher) TakeOutput() Output {
+	out := f.agenda.out
+	f.agenda.out = Output{}
+	return out
+}
+
+// Wake adds the time at which Tick will have work.
+func (f *Fetcher) Wake(alarm *backoff.Alarm) { alarm.Add(f.wakeAt) }
+
+// WaitsForReader reports whether a Release could lead to a request or to a gap.
+func (f *Fetcher) WaitsForReader() bool { return f.locator.gapWaits || f.brokers.waitForReader() }
+
+// HandleLookup takes the reply to a lookup.
+func (f *Fetcher) HandleLookup(now time.Time, l *Lookup, reply wire.Reply) {
+	if l.kind.question == askEndForLag {
+		f.ends.handle(l, reply)
+	} else {
+		f.locator.handle(now, l, reply)
+	}
+}
+
+// HandleFetch takes the reply to a fetch.
+func (f *Fetcher) HandleFetch(now time.Time, req *Fetch, reply FetchReply) {
+	f.brokers.handle(now, req, reply)
+	if reply.Err == nil && reply.ThrottleMillis > 0 {
+		f.ends.schedule(now)
+	}
+}
+
+// CloseSessions returns the requests that end the fetch sessions, which would
+// otherwise take up places in the brokers' caches. Their replies are not needed.
+func (f *Fetcher) CloseSessions(now time.Time) []Request { return f.brokers.closeSessions(now) }

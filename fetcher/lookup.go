@@ -11,82 +11,145 @@ import (
 	"github.com/kloop/kloop/internal/backoff"
 	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/kafka"
+	"github.com/kloop/kloop/internal/metadata"
 	"github.com/kloop/kloop/internal/wire"
 )
 
-var (
-	errNoOffsetListed = errors.New("the broker listed no offset")
-	errOutOfRange     = sarama.ErrOffsetOutOfRange
-)
+// Request is a call and the connection for it.
+type Request struct {
+	wire.Call
+	To wire.Endpoint
+}
 
 // Lookup is a ListOffsets or OffsetForLeaderEpoch request to one leader.
 type Lookup struct {
-	wire.Call
-	Addr  string
+	Request
 	kind  lookupKind
 	asked []Asked
 	named map[kafka.TopicPartition]bool
 }
 
+type question uint8
+
+const (
+	askOffset question = iota
+	askEpochEnd
+	askEndForLag
+)
+
+// lookupKind is what the questions of one request have in common.
 type lookupKind struct {
-	node                    int32
-	validate, readCommitted bool
+	node          int32
+	question      question
+	readCommitted bool
 }
 
-// planLookups gathers the questions that are due, and announces the gaps that
-// the reader has reached.
-func (f *Fetcher) planLookups(alarm *backoff.Alarm) (lookups []*Lookup) {
-	f.pending = slices.DeleteFunc(f.pending, func(p *Partition) bool {
-		p.listed = p.waiting()
-		return !p.listed
-	})
-	for _, p := range f.pending {
-		switch {
-		case p.busy:
-		case !p.retry.Due(alarm.Now):
-			alarm.Add(p.retry.At())
-		case p.stage == stageCommitted:
-		case p.stage == stageGap && len(p.tickets) > 0:
-			f.starved = true
-		case p.stage == stageGap:
-			p.busy = true
-			f.news.Gaps = append(f.news.Gaps, p)
-		case p.leader.Node < 0 || p.awaitsMetadata:
-			f.cluster.Refresh()
-		default:
-			lookups = f.addQuestion(lookups, p)
-		}
+// lookups gathers questions into as few requests as it can.
+type lookups []*Lookup
+
+func (all *lookups) add(kind lookupKind, p *Partition) {
+	// A broker refuses a request that names a partition twice.
+	i := slices.IndexFunc(*all, func(l *Lookup) bool { return l.kind == kind && !l.named[p.TopicPartition] })
+	if i < 0 {
+		i = len(*all)
+		*all = append(*all, &Lookup{kind: kind, named: map[kafka.TopicPartition]bool{}})
 	}
-	for _, l := range lookups {
+	l := (*all)[i]
+	l.asked = append(l.asked, Asked{p, p.generation})
+	l.named[p.TopicPartition] = true
+}
+
+func (all lookups) send(cluster *metadata.Cluster, out *Output) {
+	for _, l := range all {
 		slices.SortFunc(l.asked, func(a, b Asked) int { return a.Partition.Compare(b.Partition.TopicPartition) })
-		if l.kind.validate {
+		if l.kind.question == askEpochEnd {
 			l.Call = validateCall(l.asked)
 		} else {
-			l.Call = listCall(l.asked, l.kind.readCommitted)
+			l.Call = listCall(l.asked, l.kind)
+		}
+		l.To = wire.Endpoint{Addr: cluster.Addr(l.kind.node), Lane: wire.LaneControl}
+		l.Hinted = cluster.Hinted(l.kind.node)
+		out.Lookups = append(out.Lookups, l)
+	}
+}
+
+// locator finds and checks positions by asking the leaders.
+type locator struct {
+	cfg     Config
+	cluster *metadata.Cluster
+	agenda  *agenda
+	// gapWaits is set while a gap waits for the reader to take what lies before it.
+	gapWaits bool
+}
+
+// plan asks the questions that are due, and reports the gaps that the reader has reached.
+func (l *locator) plan(alarm *backoff.Alarm) {
+	a := l.agenda
+	a.searching = slices.DeleteFunc(a.searching, func(p *Partition) bool {
+		if !p.inSearch() {
+			p.state &^= searching
+		}
+		return !p.inSearch()
+	})
+	l.gapWaits = false
+	var due lookups
+	for _, p := range a.searching {
+		switch {
+		case p.search.asking:
+		case !p.Failing.retry.Due(alarm.Now):
+			alarm.Add(p.Failing.retry.At())
+		case p.stage == stageCommitted:
+		case p.stage == stageGap && p.Buffered():
+			l.gapWaits = true
+		case p.stage == stageGap:
+			p.search.asking = true
+			a.out.Gaps = append(a.out.Gaps, p)
+		case p.route.leader.Node < 0 || p.is(awaitsMetadata):
+			l.cluster.Refresh()
+		default:
+			p.search.asking = true
+			due.add(l.kindFor(p), p)
 		}
 	}
-	return lookups
+	due.send(l.cluster, &a.out)
 }
 
-func (f *Fetcher) addQuestion(lookups []*Lookup, p *Partition) []*Lookup {
-	kind := lookupKind{node: p.leader.Node, validate: p.stage == stageValidate}
-	// An open transaction holds back the stable end, but not the range of valid offsets.
-	kind.readCommitted = f.cfg.ReadCommitted && !kind.validate && p.query.purpose != forLogEnd && p.query.purpose != forBeyond
-	// A broker refuses a request that names a partition twice.
-	i := slices.IndexFunc(lookups, func(l *Lookup) bool { return l.kind == kind && !l.named[p.TopicPartition] })
-	if i < 0 {
-		i = len(lookups)
-		lookups = append(lookups, &Lookup{Addr: f.cluster.Addr(kind.node), kind: kind, named: map[kafka.TopicPartition]bool{}})
+func (l *locator) kindFor(p *Partition) lookupKind {
+	if p.stage == stageValidate {
+		return lookupKind{node: p.route.leader.Node, question: askEpochEnd}
 	}
-	lookups[i].asked = append(lookups[i].asked, p.ask())
-	lookups[i].named[p.TopicPartition] = true
-	return lookups
+	// An open transaction holds back the stable end, but not the range of valid offsets.
+	checksRange := p.search.purpose == forLogEnd || p.search.purpose == forPastLimit
+	return lookupKind{node: p.route.leader.Node, question: askOffset, readCommitted: l.cfg.ReadCommitted && !checksRange}
 }
 
-func listCall(asked []Asked, readCommitted bool) wire.Call {
+func (l *locator) handle(now time.Time, lookup *Lookup, reply wire.Reply) {
+	all, validating := answers(reply.Resp), lookup.kind.question == askEpochEnd
+	for _, a := range lookup.asked {
+		p := a.Partition
+		got, answered := all[p.TopicPartition]
+		switch {
+		case !a.Stands():
+		case validating && errors.Is(reply.Err, sarama.ErrUnsupportedVersion):
+			l.validated(p, -1)
+		case reply.Err != nil:
+			unreachable(now, l.cluster, lookup.To.Addr, p, reply.Err)
+		case !answered:
+			p.fail(now, fault.ErrOmitted, false)
+		case got.err != nil:
+			refused(now, l.cluster, p, got.err)
+		case validating:
+			l.validated(p, min(got.offset, p.cursor.epochEnd(got.epoch)))
+		default:
+			l.listed(now, p, got.offset)
+		}
+	}
+}
+
+func listCall(asked []Asked, kind lookupKind) wire.Call {
 	req := kmsg.NewPtrListOffsetsRequest()
 	req.ReplicaID = -1
-	if readCommitted {
+	if kind.readCommitted {
 		req.IsolationLevel = 1
 	}
 	for _, a := range asked {
@@ -94,9 +157,13 @@ func listCall(asked []Asked, readCommitted bool) wire.Call {
 		if n := len(req.Topics); n == 0 || req.Topics[n-1].Topic != p.Topic {
 			req.Topics = append(req.Topics, kmsg.ListOffsetsRequestTopic{Topic: p.Topic})
 		}
+		timestamp := kafka.Latest
+		if kind.question == askOffset {
+			timestamp = p.search.nextTimestamp()
+		}
 		topic := &req.Topics[len(req.Topics)-1]
 		topic.Partitions = append(topic.Partitions, kmsg.ListOffsetsRequestTopicPartition{
-			Partition: p.Partition, CurrentLeaderEpoch: p.leader.Epoch, Timestamp: p.query.ask(),
+			Partition: p.Partition, CurrentLeaderEpoch: p.route.leader.Epoch, Timestamp: timestamp,
 		})
 	}
 	return wire.Call{Req: req, MinVersion: 2, MaxVersion: 7}
@@ -112,7 +179,7 @@ func validateCall(asked []Asked) wire.Call {
 		}
 		topic := &req.Topics[len(req.Topics)-1]
 		topic.Partitions = append(topic.Partitions, kmsg.OffsetForLeaderEpochRequestTopicPartition{
-			Partition: p.Partition, CurrentLeaderEpoch: p.leader.Epoch, LeaderEpoch: p.EpochBefore(p.position),
+			Partition: p.Partition, CurrentLeaderEpoch: p.route.leader.Epoch, LeaderEpoch: p.EpochBefore(p.cursor.offset),
 		})
 	}
 	// Before v3, of Kafka 2.3, it takes a broker's permissions.
@@ -144,45 +211,23 @@ func answers(resp kmsg.Response) map[kafka.TopicPartition]answer {
 	return all
 }
 
-// HandleLookup takes the reply to a lookup.
-func (f *Fetcher) HandleLookup(now time.Time, l *Lookup, reply wire.Reply) {
-	all := answers(reply.Resp)
-	for _, a := range l.asked {
-		p := a.Partition
-		got, answered := all[p.TopicPartition]
-		switch {
-		case !a.Stands():
-		case l.kind.validate && errors.Is(reply.Err, sarama.ErrUnsupportedVersion):
-			f.validated(p, -1)
-		case reply.Err != nil:
-			f.unreachable(now, p, reply.Err)
-		case !answered:
-			f.Fail(now, p, fault.ErrOmitted, false)
-		case got.err != nil:
-			f.refused(now, p, got.err)
-		case l.kind.validate:
-			f.validated(p, min(got.offset, p.epochEnd(got.epoch)))
-		default:
-			f.listed(now, p, got.offset)
-		}
-	}
-}
-
-// unreachable handles a connection's failure. The driver reports that once, not
-// for each partition; a missing version is left to its caller.
-func (f *Fetcher) unreachable(now time.Time, p *Partition, err error) {
-	f.cluster.Refresh()
+// unreachable handles a connection's failure. The caller reports that once, not for
+// each partition, unless the broker lacks a version.
+func unreachable(now time.Time, cluster *metadata.Cluster, addr string, p *Partition, err error) {
+	cluster.Refresh()
 	if errors.Is(err, sarama.ErrUnsupportedVersion) {
-		f.Fail(now, p, err, true)
-	} else {
-		f.Delay(now, p, err, wire.Permanent(err))
+		p.fail(now, err, true)
+		return
 	}
+	// The broker may be frozen, and would then hold up the refresh too.
+	cluster.Suspect(addr)
+	p.Delay(now, err, wire.Permanent(err))
 }
 
 // refused handles a partition's error code.
-func (f *Fetcher) refused(now time.Time, p *Partition, err error) {
-	if fault.Is(err, sarama.ErrUnknownTopicOrPartition, sarama.ErrUnknownTopicID, sarama.ErrInconsistentTopicID) && p.Err == nil {
-		f.news.Unknown = append(f.news.Unknown, p.Topic)
+func refused(now time.Time, cluster *metadata.Cluster, p *Partition, err error) {
+	if fault.Is(err, sarama.ErrUnknownTopicOrPartition, sarama.ErrUnknownTopicID, sarama.ErrInconsistentTopicID) && p.Failing.Err == nil {
+		p.agenda.out.Unknown = append(p.agenda.out.Unknown, p.Topic)
 	}
 	if errors.Is(err, sarama.ErrInvalidMessage) {
 		err = errors.Join(fault.ErrCorrupt, err)
@@ -191,7 +236,7 @@ func (f *Fetcher) refused(now time.Time, p *Partition, err error) {
 		sarama.ErrUnsupportedCompressionType, sarama.ErrUnsupportedVersion, sarama.ErrUnsupportedForMessageFormat,
 		sarama.ErrInvalidTopic, sarama.ErrInvalidRequest)
 	if !decision {
-		f.cluster.Refresh()
+		cluster.Refresh()
 	}
-	f.Fail(now, p, fault.DeniedBy(f.cluster.Addr(p.leader.Node), err), decision)
+	p.fail(now, fault.DeniedBy(cluster.Addr(p.route.leader.Node), err), decision)
 }

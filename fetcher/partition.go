@@ -2,21 +2,16 @@ package fetcher
 
 import (
 	"math"
-	"slices"
 	"time"
 
 	"github.com/kloop/kloop/internal/backoff"
-	"github.com/kloop/kloop/internal/batch"
+	"github.com/kloop/kloop/internal/flow"
 	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/metadata"
 )
 
-const (
-	// decisionRetry is how often a failure that needs a decision is tried again.
-	decisionRetry = 2 * time.Second
-	// maxEpochs bounds the leader changes that are remembered for a partition.
-	maxEpochs = 64
-)
+// decisionRetry is how often a failure that needs a decision is tried again.
+const decisionRetry = 2 * time.Second
 
 // stage is what a partition is waiting for. Only stageReady is ever fetched.
 type stage uint8
@@ -31,230 +26,201 @@ const (
 	stageRemoved
 )
 
+// flags is a set of facts about a partition.
+type flags uint8
+
+const (
+	started flags = 1 << iota
+	paused
+	halted
+	backPressured
+	awaitsMetadata // its next lookup must wait for new metadata
+	changed        // it is in agenda.changed
+	searching      // it is in agenda.searching
+	endReported    // a fetch reply has given End since the endWatch last looked
+)
+
 // Spec describes a partition to Add.
 type Spec struct {
 	kafka.TopicPartition
 	TopicID kafka.TopicID
-	// Share is the subscription's part of the budget. With none, the partition is
+	// Quota is the subscription's part of the budget. With none, the partition is
 	// only placed, never fetched.
-	Share *Share
+	Quota *flow.Quota
 	From  kafka.Position
 	// ToEnd stops at the end offset that the partition has now.
 	ToEnd bool
 	// Fresh is set if it was made after Subscribe, so that "latest" is its start.
 	Fresh bool
-	// Former is set if a deleted topic of this name was read.
-	Former *Former
+	// PreviousTopic is set if a deleted topic of this name was read.
+	PreviousTopic *PreviousTopic
 }
 
-// Former is where reading stood in a topic that has been deleted.
-type Former struct{ Position, Committed int64 }
+// PreviousTopic is where reading stood in a topic that has been deleted.
+type PreviousTopic struct{ Position, Committed int64 }
+
+// Failing is a failure that is being retried. Err is nil if there is none.
+type Failing struct {
+	Err error
+	// Decision is set when a retry alone will not cure it.
+	Decision bool
+	Since    time.Time
+
+	retry backoff.Timer
+	// emptyReplies counts the replies in a row that should have had records.
+	emptyReplies int
+}
 
 // Partition is the fetcher's state of one partition.
 type Partition struct {
 	Spec
-	// Err is the failure that is being retried, since FailingSince.
-	Err          error
-	Decision     bool
-	FailingSince time.Time
-	// End is the log's readable end as of the last fetch, or -1.
+	Failing Failing
+	// End is the log's readable end as last heard of, or -1.
 	End int64
 
-	stage stage
-	// gen changes whenever replies in flight stop being answers.
-	gen     uint64
-	busy    bool // a lookup, or the question about a gap, is out
-	listed  bool // in Fetcher.pending
-	retry   backoff.Timer
-	started bool
+	agenda *agenda
+	stage  stage
+	state  flags
+	// generation changes whenever replies in flight stop being answers.
+	generation uint64
+	cursor     cursor
+	search     search
+	route      route
 
-	position int64 // the next offset to fetch; -1 before it is placed
-	epochs   []batch.EpochStart
-	// hearsay: the first of epochs came with the position, and no batch bears it out.
-	hearsay bool
-	// firstEnd is the first End that was seen, or -1. limit equals it under ToEnd.
-	firstEnd, limit int64
-	// beyond: the position is past the limit, and not known to be within the log.
-	beyond bool
-	query  query
-	gap    kafka.Gap
-	// awaitsMetadata holds the next lookup back until metadata has come.
-	awaitsMetadata bool
-
-	leader       metadata.Leader
-	validated    int32 // the leader epoch at which the position is known to be good
-	replica      int32 // the preferred follower, or -1
-	replicaUntil time.Time
-	slot         *slot
-
-	paused, halted, clogged bool
-
-	tickets  []ticket
-	buffered int
-	filledAt time.Time
+	window *flow.Window // nil without a quota
+	need   need
+	fetch  *Fetch // the request in flight that names it
 }
 
-// Add begins to track a partition. Its gate stays shut until Start.
-func (f *Fetcher) Add(spec Spec) *Partition {
-	p := &Partition{Spec: spec, End: -1, position: -1, firstEnd: -1, limit: math.MaxInt64, leader: metadata.NoLeader, replica: -1}
-	f.parts = append(f.parts, p)
-	f.enter(p, stageIdle)
-	f.route(p)
+func newPartition(spec Spec, a *agenda) *Partition {
+	p := &Partition{
+		Spec: spec, End: -1, agenda: a,
+		cursor: cursor{offset: -1, firstEnd: -1, limit: math.MaxInt64},
+		route:  route{leader: metadata.NoLeader, follower: -1},
+	}
+	if spec.Quota != nil {
+		p.window = spec.Quota.NewWindow()
+	}
+	p.enter(stageIdle)
 	if spec.ToEnd {
-		f.FindFirstEnd(p)
+		p.FindFirstEnd()
 	}
 	return p
 }
 
-// Start lets a partition find its position, once it has been announced.
-func (f *Fetcher) Start(p *Partition) {
-	p.started = true
-	f.resolve(p)
+// Start lets the partition find its position, once OnAssigned has returned.
+func (p *Partition) Start() {
+	p.state |= started
+	p.locate()
 }
 
 // Seek forgets the position and the buffer, and finds a new position.
-func (f *Fetcher) Seek(p *Partition, to kafka.Position) {
-	f.drop(p)
-	p.From, p.Former, p.position, p.epochs, p.clogged = to, nil, -1, nil, false
-	p.heal()
-	f.resolve(p)
+func (p *Partition) Seek(to kafka.Position) {
+	p.window.Drop()
+	p.From, p.PreviousTopic = to, nil
+	p.cursor.offset, p.cursor.epochs = -1, nil
+	p.set(backPressured, false)
+	p.clearFailure()
+	p.locate()
 }
 
 // Rewind forgets the buffer, and fetches again from an offset that it covered.
-func (f *Fetcher) Rewind(p *Partition, to int64) {
-	f.drop(p)
-	if to >= 0 && to < p.position {
-		p.position = to
-		f.settle(p)
+func (p *Partition) Rewind(to int64) {
+	p.window.Drop()
+	p.touch()
+	if to >= 0 && to < p.cursor.offset {
+		p.cursor.offset = to
+		p.checkPosition()
 	}
 }
 
 // SetPaused shuts or opens the gate. The buffer stays.
-func (f *Fetcher) SetPaused(p *Partition, on bool) { p.paused, f.changed = on, true }
+func (p *Partition) SetPaused(on bool) { p.set(paused, on) }
 
-// SetClogged shuts the gate until the reader wants the partition again.
-func (f *Fetcher) SetClogged(p *Partition, on bool) {
-	if p.clogged != on {
-		p.clogged, f.changed = on, true
-	}
-}
+// SetBackPressured shuts the gate until the reader wants the partition again.
+func (p *Partition) SetBackPressured(on bool) { p.set(backPressured, on) }
 
 // Halt shuts the gate for good, and forgets the buffer.
-func (f *Fetcher) Halt(p *Partition) {
-	f.drop(p)
-	p.halted = true
-	p.heal()
-	f.enter(p, stageIdle)
-}
-
-// Remove ends the tracking of a partition.
-func (f *Fetcher) Remove(p *Partition) {
-	f.Halt(p)
-	p.stage, p.slot = stageRemoved, nil
-	if f.removed++; f.removed*2 > len(f.parts) {
-		f.parts, f.removed = slices.DeleteFunc(f.parts, func(p *Partition) bool { return p.stage == stageRemoved }), 0
+func (p *Partition) Halt() {
+	if p.window != nil {
+		p.window.Drop()
 	}
+	p.state |= halted
+	p.clearFailure()
+	p.enter(stageIdle)
 }
 
-// enter moves a partition to a stage, and voids every request in flight for it.
-func (f *Fetcher) enter(p *Partition, s stage) {
-	p.stage, p.gen, p.busy, f.changed = s, f.nextSerial(), false, true
-	if p.waiting() && !p.listed {
-		p.listed = true
-		f.pending = append(f.pending, p)
-	}
+// Release says that the reader has finished a delivery. One that was dropped
+// meanwhile is ignored.
+func (p *Partition) Release(now time.Time, id uint64) {
+	p.window.Release(now, id)
+	p.touch()
 }
 
-func (p *Partition) waiting() bool { return p.stage > stageIdle && p.stage < stageReady }
-
-// open is the fetch gate.
-func (p *Partition) open() bool {
-	return p.stage == stageReady && !p.paused && !p.clogged && p.position < p.limit
-}
-
-// Fail notes a failure and puts the next try off.
-func (f *Fetcher) Fail(now time.Time, p *Partition, err error, decision bool) {
-	f.news.Failures = append(f.news.Failures, Failure{p, err, decision})
-	f.Delay(now, p, err, decision)
-}
-
-// Delay is Fail for an error that has been reported already.
-func (f *Fetcher) Delay(now time.Time, p *Partition, err error, decision bool) {
-	if p.Err == nil {
-		p.FailingSince = now
-	}
-	p.Err, p.Decision, p.busy, f.changed = err, decision, false, true
-	if decision {
-		p.retry.Hold(now.Add(decisionRetry))
-	} else {
-		p.retry.Fail(now)
-	}
-}
-
-func (p *Partition) heal() {
-	p.Err, p.Decision = nil, false
-	p.retry.Reset()
-}
-
-// lapse forgets a failed fetch that may have passed, of a partition that wants no
-// records for now: no retry would show that it has.
-func (p *Partition) lapse() {
-	if p.stage == stageReady && !p.Decision {
-		p.heal()
-	}
-}
+// Buffered reports whether the reader has yet to finish a delivery.
+func (p *Partition) Buffered() bool { return p.window != nil && p.window.Buffered() }
 
 // Position is the next offset to fetch, or -1.
-func (p *Partition) Position() int64 { return p.position }
-
-// AtEnd reports whether a ToEnd partition has been fetched and read to its end.
-func (p *Partition) AtEnd() bool {
-	return p.stage == stageReady && p.position >= p.limit && len(p.tickets) == 0
-}
+func (p *Partition) Position() int64 { return p.cursor.offset }
 
 // EpochBefore is the leader epoch of the batch that holds offset-1, or -1.
-func (p *Partition) EpochBefore(offset int64) int32 {
-	for _, e := range slices.Backward(p.epochs) {
-		if e.Offset < offset {
-			return e.Epoch
-		}
+func (p *Partition) EpochBefore(offset int64) int32 { return p.cursor.epochBefore(offset) }
+
+// AtEnd reports whether a ToEnd partition has been fetched and read to its end.
+func (p *Partition) AtEnd() bool { return p.stage == stageReady && p.cursor.atLimit() && !p.Buffered() }
+
+// Delay notes a failure that has been reported already, and puts the next try off.
+func (p *Partition) Delay(now time.Time, err error, decision bool) {
+	f := &p.Failing
+	if f.Err == nil {
+		f.Since = now
 	}
-	return -1
+	f.Err, f.Decision = err, decision
+	if decision {
+		f.retry.Hold(now.Add(decisionRetry))
+	} else {
+		f.retry.Fail(now)
+	}
+	p.search.asking = false
+	p.touch()
 }
 
-func (p *Partition) noteEpochs(starts []batch.EpochStart) {
-	for _, e := range starts {
-		n := len(p.epochs)
-		p.hearsay = p.hearsay && n > 0 && e.Epoch != p.epochs[0].Epoch
-		if n == 0 || e.Epoch != p.epochs[n-1].Epoch && e.Offset >= p.epochs[n-1].Offset {
-			p.epochs = append(p.epochs, e)
-		}
-	}
-	if extra := len(p.epochs) - maxEpochs; extra > 0 {
-		p.epochs, p.hearsay = slices.Delete(p.epochs, 0, extra), false
+// fail reports a failure, and puts the next try off.
+func (p *Partition) fail(now time.Time, err error, decision bool) {
+	p.agenda.out.Failures = append(p.agenda.out.Failures, Failure{p, err, decision})
+	p.Delay(now, err, decision)
+}
+
+func (p *Partition) clearFailure() { p.Failing = Failing{} }
+
+// enter moves the partition to a stage, and voids every request in flight for it.
+func (p *Partition) enter(s stage) {
+	p.stage, p.fetch, p.search.asking = s, nil, false
+	p.generation++
+	p.touch()
+	if p.inSearch() && !p.is(searching) {
+		p.state |= searching
+		p.agenda.searching = append(p.agenda.searching, p)
 	}
 }
 
-// Gate names the reason why a started partition is not fetched, or returns "".
-// The names are those of the root package's Gate.
-func (f *Fetcher) Gate(p *Partition) string {
-	switch {
-	case p.paused:
-		return "paused"
-	case p.stage == stageGap:
-		return "gap"
-	case p.Err != nil:
-		return "error"
-	case p.leader.Node < 0:
-		return "no-leader"
-	case p.stage != stageReady:
-		return "positioning"
-	case p.clogged:
-		return "back-pressure"
-	case p.position >= p.limit:
-		return "at-end"
-	case f.full(p) || f.spent(p.Share):
-		return "buffer-full"
+// inSearch reports whether the partition is finding or checking its position.
+func (p *Partition) inSearch() bool { return p.stage > stageIdle && p.stage < stageReady }
+
+func (p *Partition) is(flag flags) bool { return p.state&flag != 0 }
+
+func (p *Partition) set(flag flags, on bool) {
+	if p.is(flag) != on {
+		p.state ^= flag
+		p.touch()
 	}
-	return ""
+}
+
+// touch has the partition's need assessed again in the next Tick.
+func (p *Partition) touch() {
+	p.agenda.replan = true
+	if !p.is(changed) {
+		p.state |= changed
+		p.agenda.changed = append(p.agenda.changed, p)
+	}
 }

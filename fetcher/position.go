@@ -1,14 +1,19 @@
 package fetcher
 
 import (
+	"errors"
 	"time"
 
-	"github.com/kloop/kloop/internal/batch"
+	"github.com/IBM/sarama"
+
 	"github.com/kloop/kloop/internal/fault"
+	"github.com/kloop/kloop/internal/flow"
 	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/metadata"
 	"github.com/kloop/kloop/internal/offsets"
 )
+
+var errNoOffsetListed = errors.New("the broker listed no offset")
 
 // purpose is why an offset is being listed.
 type purpose uint8
@@ -16,7 +21,7 @@ type purpose uint8
 const (
 	forFirstEnd  purpose = iota // the end at the start, where a ToEnd partition stops
 	forLowerEnd                 // a fetch has shown an end before that
-	forBeyond                   // is a position past the limit also past the end?
+	forPastLimit                // is a position past the limit also past the end?
 	forSeek                     // a position that the application chose
 	forReset                    // nothing is committed
 	forLogStart                 // out of range: has retention passed the position?
@@ -25,96 +30,137 @@ const (
 	forRecreated                // the start of a topic that replaced another
 )
 
-// query is a ListOffsets question. A time is asked in two steps, the end first:
-// were the end taken after the time had found nothing, a record written in
-// between would be skipped.
-type query struct {
+// search is how far a partition has come in finding its position.
+type search struct {
+	asking bool // a lookup, or the question about a gap, is out
+	gap    kafka.Gap
+
+	// These describe a ListOffsets question. A time is asked in two steps, the end
+	// first: were the end taken after the time had found nothing, a record written
+	// in between would be skipped.
 	purpose   purpose
 	timestamp int64
 	end       int64 // -1 until the first step is done
 }
 
-func (q query) ask() int64 {
-	if q.timestamp >= 0 && q.end < 0 {
+func (s *search) nextTimestamp() int64 {
+	if s.timestamp >= 0 && s.end < 0 {
 		return kafka.Latest
 	}
-	return q.timestamp
+	return s.timestamp
 }
 
-func (f *Fetcher) list(p *Partition, why purpose, timestamp int64) {
-	p.query = query{why, timestamp, -1}
-	f.enter(p, stageList)
+func (s *search) afterOutOfRange() bool { return s.purpose >= forLogStart && s.purpose <= forPastEnd }
+
+// list asks the leader for the offset of a timestamp.
+func (p *Partition) list(why purpose, timestamp int64) {
+	p.search = search{purpose: why, timestamp: timestamp, end: -1}
+	p.enter(stageList)
 }
 
-// resolve starts on p.From, once nothing stands before it.
-func (f *Fetcher) resolve(p *Partition) {
+// locate starts to look for p.From, once nothing stands before it.
+func (p *Partition) locate() {
 	switch {
-	case p.halted || p.stage == stageList && p.query.purpose == forFirstEnd:
-	case !p.started:
-		f.enter(p, stageIdle)
+	case p.is(halted) || p.stage == stageList && p.search.purpose == forFirstEnd:
+	case !p.is(started):
+		p.enter(stageIdle)
 	case p.From.Kind == kafka.AtCommitted || p.From.Kind == kafka.AtOffsetOrCommitted:
-		f.enter(p, stageCommitted)
-	case p.Former != nil:
-		f.list(p, forRecreated, kafka.Earliest)
+		p.enter(stageCommitted)
+	case p.PreviousTopic != nil:
+		p.list(forRecreated, kafka.Earliest)
 	case metadata.Differ(p.From.TopicID, p.TopicID):
 		// A bookmark of another topic. The one that is out of date may be ours.
-		p.Former, p.awaitsMetadata = &Former{Position: p.From.Offset, Committed: -1}, true
-		f.cluster.RefreshNow()
-		f.list(p, forRecreated, kafka.Earliest)
+		p.PreviousTopic = &PreviousTopic{Position: p.From.Offset, Committed: -1}
+		p.state |= awaitsMetadata
+		p.agenda.cluster.RefreshNow()
+		p.list(forRecreated, kafka.Earliest)
 	case p.From.Kind == kafka.AtOffset:
-		f.place(p, p.From.Offset, p.From.Epoch, false)
+		p.place(p.From.Offset, p.From.Epoch, false)
 	default:
-		f.list(p, forSeek, p.From.Timestamp)
+		p.list(forSeek, p.From.Timestamp)
 	}
 }
 
-func (f *Fetcher) place(p *Partition, offset int64, epoch int32, byPolicy bool) {
-	p.position, p.epochs, p.validated, p.beyond = offset, nil, -1, offset > p.limit
-	if p.hearsay = epoch >= 0; p.hearsay {
-		p.epochs = []batch.EpochStart{{Epoch: epoch, Offset: offset - 1}}
-	}
-	f.news.Placed = append(f.news.Placed, Placed{p, offset, byPolicy})
-	f.settle(p)
+func (p *Partition) place(offset int64, epoch int32, byPolicy bool) {
+	p.cursor.moveTo(offset, epoch)
+	p.agenda.out.Placed = append(p.agenda.out.Placed, Placed{p, offset, byPolicy})
+	p.checkPosition()
 }
 
-// settle opens the gate, unless the leader has changed since the position's
-// batch was written and may lack it, or no fetch will test the position.
-func (f *Fetcher) settle(p *Partition) {
+// checkPosition makes the partition ready, unless a new leader may lack the
+// position's batch, or no fetch will test the position.
+func (p *Partition) checkPosition() {
 	switch {
-	case p.doubtful():
-		f.enter(p, stageValidate)
-	case p.beyond:
-		f.list(p, forBeyond, kafka.Latest)
+	case p.cursor.needsEpochValidation(p.route.leader.Epoch):
+		p.enter(stageValidate)
+	case p.cursor.pastLimit:
+		p.list(forPastLimit, kafka.Latest)
 	default:
-		f.enter(p, stageReady)
+		p.enter(stageReady)
 	}
 }
 
-func (p *Partition) doubtful() bool {
-	epoch := p.EpochBefore(p.position)
-	return epoch >= 0 && max(epoch, p.validated) < p.leader.Epoch
+// FindFirstEnd looks up the end of a partition that has not started. One that has
+// started learns it from its first fetch.
+func (p *Partition) FindFirstEnd() {
+	if p.cursor.firstEnd < 0 && p.stage == stageIdle && !p.is(halted) {
+		p.list(forFirstEnd, kafka.Latest)
+	}
+}
+
+// FirstEnd returns the end that the partition had when it was first seen, and whether
+// all before it has been fetched. A position that may yet lead to a gap does not count.
+func (p *Partition) FirstEnd() (offset int64, fetched bool) {
+	c := &p.cursor
+	inLog := c.offset <= p.End || p.ToEnd
+	return c.firstEnd, c.firstEnd >= 0 && c.offset >= c.firstEnd && inLog && !p.inSearch()
+}
+
+// setEnd takes the log's end, as a broker has reported it.
+func (p *Partition) setEnd(end int64) {
+	p.End = end
+	if p.cursor.firstEnd < 0 {
+		p.cursor.firstEnd = end
+	}
+}
+
+// holdAtGap stops the partition at a jump of its position. The gap is reported
+// once the reader has taken what was fetched before it.
+func (p *Partition) holdAtGap(from, to int64, cause error) {
+	p.search.gap = kafka.Gap{TopicPartition: p.TopicPartition, From: from, To: to, Cause: cause}
+	p.clearFailure()
+	p.enter(stageGap)
+}
+
+// Gap returns the gap of a partition in Output.Gaps, and the token for the answer.
+func (p *Partition) Gap() (kafka.Gap, Asked) { return p.search.gap, Asked{p, p.generation} }
+
+// AcceptGap moves the position forward over a gap, on the same lease. For any
+// other gap the caller uses Seek, and to have it reported again later, Delay.
+func (p *Partition) AcceptGap(now time.Time) {
+	p.clearFailure()
+	skip := Delivery{Partition: p, ID: p.window.Fill(now, flow.Data{}, nil), From: p.cursor.offset, End: p.search.gap.To}
+	p.agenda.out.Deliveries = append(p.agenda.out.Deliveries, skip)
+	p.cursor.offset, p.cursor.epochs, p.cursor.epochUnverified = skip.End, nil, false
+	p.checkPosition()
 }
 
 // Asked is a question about one partition. It lapses when the partition moves on.
 type Asked struct {
-	Partition *Partition
-	gen       uint64
+	Partition  *Partition
+	generation uint64
 }
 
 // Stands reports whether an answer is still wanted.
-func (a Asked) Stands() bool { return a.gen == a.Partition.gen }
-
-func (p *Partition) ask() Asked {
-	p.busy = true
-	return Asked{p, p.gen}
-}
+func (a Asked) Stands() bool { return a.generation == a.Partition.generation }
 
 // WantsCommitted returns the partitions whose committed offsets are due to be
 // looked up. Each must get its Committed.
 func (f *Fetcher) WantsCommitted(now time.Time) (asked []Asked) {
-	for _, p := range f.pending {
-		if p.stage == stageCommitted && !p.busy && p.retry.Due(now) {
-			asked = append(asked, p.ask())
+	for _, p := range f.agenda.searching {
+		if p.stage == stageCommitted && !p.search.asking && p.Failing.retry.Due(now) {
+			p.search.asking = true
+			asked = append(asked, Asked{p, p.generation})
 		}
 	}
 	return asked
@@ -123,156 +169,120 @@ func (f *Fetcher) WantsCommitted(now time.Time) (asked []Asked) {
 // Committed takes the answer of one partition's own lookup. Nothing else leads
 // to the reset policy.
 func (f *Fetcher) Committed(now time.Time, a Asked, found offsets.Found) {
-	p := a.Partition
+	p, reset := a.Partition, f.locator.cfg.Reset
 	switch {
 	case !a.Stands():
 		return
 	case found.Err != nil:
-		f.Fail(now, p, found.Err, !found.Retry)
+		p.fail(now, found.Err, !found.Retry)
 		return
 	case p.From.Kind == kafka.AtOffsetOrCommitted && found.Offset == p.From.Doubted:
-		f.place(p, found.Offset, found.Epoch, false)
+		p.place(found.Offset, found.Epoch, false)
 	case p.From.Kind == kafka.AtOffsetOrCommitted:
-		f.place(p, p.From.Offset, p.From.Epoch, false)
-	case p.Former != nil && (found.Offset < 0 || found.Offset == p.Former.Committed):
+		p.place(p.From.Offset, p.From.Epoch, false)
+	case p.PreviousTopic != nil && (found.Offset < 0 || found.Offset == p.PreviousTopic.Committed):
 		// The broker deletes a topic's offsets late, or not at all.
-		f.list(p, forRecreated, kafka.Earliest)
-	case p.Former != nil:
-		f.jump(p, p.Former.Position, found.Offset, fault.ErrTopicRecreated)
+		p.list(forRecreated, kafka.Earliest)
+	case p.PreviousTopic != nil:
+		p.holdAtGap(p.PreviousTopic.Position, found.Offset, fault.ErrTopicRecreated)
 	case found.Offset >= 0:
-		f.place(p, found.Offset, found.Epoch, false)
-	case f.cfg.Reset == ResetNone:
-		f.Fail(now, p, fault.ErrNoOffset, true)
+		p.place(found.Offset, found.Epoch, false)
+	case reset == ResetNone:
+		p.fail(now, fault.ErrNoOffset, true)
 		return
-	case p.Fresh && f.cfg.Reset == ResetLatest:
-		f.list(p, forReset, kafka.Earliest)
+	case p.Fresh && reset == ResetLatest:
+		p.list(forReset, kafka.Earliest)
 	default:
-		f.list(p, forReset, f.policy(now))
+		p.list(forReset, f.locator.resetTimestamp(now))
 	}
-	p.heal()
+	p.clearFailure()
 }
 
-func (f *Fetcher) policy(now time.Time) int64 {
-	switch f.cfg.Reset {
+func (l *locator) resetTimestamp(now time.Time) int64 {
+	switch l.cfg.Reset {
 	case ResetLatest:
 		return kafka.Latest
 	case ResetByAge:
-		return max(now.Add(-f.cfg.ResetAge).UnixMilli(), 0)
+		return max(now.Add(-l.cfg.ResetAge).UnixMilli(), 0)
 	case ResetEarliest, ResetNone:
 	}
 	return kafka.Earliest
 }
 
-// listed takes the answer to p.query; -1 means that no record is that new.
-func (f *Fetcher) listed(now time.Time, p *Partition, offset int64) {
-	q := &p.query
+// listed takes the answer to a ListOffsets question; -1 means that no record is that new.
+func (l *locator) listed(now time.Time, p *Partition, offset int64) {
+	s, c := &p.search, &p.cursor
 	switch {
-	case offset < 0 && q.end < 0:
-		f.Fail(now, p, errNoOffsetListed, false)
+	case offset < 0 && s.end < 0:
+		p.fail(now, errNoOffsetListed, false)
 		return
-	case q.ask() != q.timestamp:
-		q.end, p.End = offset, offset
-		f.enter(p, stageList)
+	case s.nextTimestamp() != s.timestamp:
+		s.end, p.End = offset, offset
+		p.enter(stageList)
 		return
 	case offset < 0:
-		offset = q.end
+		offset = s.end
 	}
-	if q.purpose == forBeyond && offset < p.position {
-		q.purpose = forLogEnd
+	if s.purpose == forPastLimit && offset < c.offset {
+		s.purpose = forLogEnd
 	}
-	if q.purpose != forLogStart && q.purpose != forLogEnd {
-		p.heal()
+	if s.purpose != forLogStart && s.purpose != forLogEnd {
+		p.clearFailure()
 	}
-	switch q.purpose {
+	switch s.purpose {
 	case forFirstEnd:
-		p.setFirstEnd(offset)
+		c.setFirstEnd(offset, p.ToEnd)
 		p.End, p.stage = offset, stageIdle
-		f.resolve(p)
+		p.locate()
 	case forLowerEnd:
-		p.setFirstEnd(min(p.firstEnd, offset))
-		p.beyond = p.position > p.limit
-		f.settle(p)
-	case forBeyond:
-		p.beyond = false
-		f.settle(p)
+		c.setFirstEnd(min(c.firstEnd, offset), p.ToEnd)
+		c.pastLimit = c.offset > c.limit
+		p.checkPosition()
+	case forPastLimit:
+		c.pastLimit = false
+		p.checkPosition()
 	case forSeek, forReset:
-		f.place(p, offset, -1, q.purpose == forReset)
+		p.place(offset, -1, s.purpose == forReset)
 	case forRecreated:
-		f.jump(p, p.Former.Position, offset, fault.ErrTopicRecreated)
+		p.holdAtGap(p.PreviousTopic.Position, offset, fault.ErrTopicRecreated)
 	case forLogStart, forLogEnd, forPastEnd:
-		f.recover(now, p, offset)
+		l.recover(now, p, offset)
 	}
 }
 
 // recover goes one step on from an OFFSET_OUT_OF_RANGE.
-func (f *Fetcher) recover(now time.Time, p *Partition, offset int64) {
-	refuse := func(cause error) {
-		f.settle(p)
-		f.Fail(now, p, cause, true)
+func (l *locator) recover(now time.Time, p *Partition, offset int64) {
+	fetchAgain := func(cause error, decision bool) {
+		p.checkPosition()
+		p.fail(now, cause, decision)
 	}
-	none := f.cfg.Reset == ResetNone
-	switch why := p.query.purpose; {
-	case why == forLogStart && offset <= p.position:
-		f.list(p, forLogEnd, kafka.Latest)
-	case why == forLogStart && none:
-		refuse(fault.ErrRetention)
+	why, position, noReset := p.search.purpose, p.cursor.offset, l.cfg.Reset == ResetNone
+	switch {
+	case why == forLogStart && offset <= position:
+		p.list(forLogEnd, kafka.Latest)
+	case why == forLogStart && noReset:
+		fetchAgain(fault.ErrRetention, true)
 	case why == forLogStart:
-		f.jump(p, p.position, offset, fault.ErrRetention)
-	case offset >= p.position: // in range after all
-		f.settle(p)
-		f.Fail(now, p, errOutOfRange, false)
+		p.holdAtGap(position, offset, fault.ErrRetention)
+	case offset >= position: // in range after all
+		fetchAgain(sarama.ErrOffsetOutOfRange, false)
 	case why == forPastEnd:
-		f.jump(p, p.position, offset, fault.ErrPastEnd)
-	case none:
-		refuse(fault.ErrPastEnd)
+		p.holdAtGap(position, offset, fault.ErrPastEnd)
+	case noReset:
+		fetchAgain(fault.ErrPastEnd, true)
 	default:
-		f.list(p, forPastEnd, f.policy(now))
+		p.list(forPastEnd, l.resetTimestamp(now))
 	}
-}
-
-// epochEnd is where the batches that were fetched go on to an epoch after the
-// given one. A leader that answers with an older epoch than it was asked about
-// never had those batches, however far its own go on.
-func (p *Partition) epochEnd(epoch int32) int64 {
-	for i, e := range p.epochs {
-		if epoch >= 0 && e.Epoch > epoch && (i > 0 || !p.hearsay) {
-			return e.Offset
-		}
-	}
-	return p.position
 }
 
 // validated takes the offset at which the position's epoch ends on the leader;
 // -1 means that it cannot tell.
-func (f *Fetcher) validated(p *Partition, end int64) {
-	p.heal()
-	if end >= 0 && end < p.position {
-		f.jump(p, p.position, end, fault.ErrTruncated)
+func (l *locator) validated(p *Partition, end int64) {
+	p.clearFailure()
+	if end >= 0 && end < p.cursor.offset {
+		p.holdAtGap(p.cursor.offset, end, fault.ErrTruncated)
 		return
 	}
-	p.validated = p.leader.Epoch
-	f.settle(p)
+	p.cursor.validatedAt = p.route.leader.Epoch
+	p.checkPosition()
 }
-
-// jump holds a partition at a gap. It is announced once the reader has taken
-// what was fetched before it.
-func (f *Fetcher) jump(p *Partition, from, to int64, cause error) {
-	p.gap = kafka.Gap{TopicPartition: p.TopicPartition, From: from, To: to, Cause: cause}
-	p.heal()
-	f.enter(p, stageGap)
-}
-
-// Gap returns the gap of a partition in News.Gaps, and the token for the answer.
-func (p *Partition) Gap() (kafka.Gap, Asked) { return p.gap, Asked{p, p.gen} }
-
-// AcceptGap moves the position forward over a gap, on the same lease. For any
-// other gap the driver calls Seek.
-func (f *Fetcher) AcceptGap(p *Partition) {
-	p.heal()
-	f.deliver(Delivery{Partition: p, From: p.position, End: p.gap.To}, nil)
-	p.position, p.epochs, p.hearsay = p.gap.To, nil, false
-	f.settle(p)
-}
-
-// RefuseGap keeps the gate shut, and announces the gap again later.
-func (f *Fetcher) RefuseGap(now time.Time, p *Partition, err error) { f.Delay(now, p, err, true) }

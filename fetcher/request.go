@@ -1,187 +1,255 @@
 package fetcher
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kloop/kloop/internal/backoff"
+	"github.com/kloop/kloop/internal/flow"
 	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/wire"
 )
 
 const (
-	// drainWait is how long a fetch is put off for a full partition to drain.
-	// Leaving it out instead would drop it from the session.
-	drainWait = 25 * time.Millisecond
-	// briefWait caps a fetch's wait while another partition is about to be ready.
-	briefWait = 50 * time.Millisecond
+	// extraIdle is how long an extra connection that is not wanted stays open, so
+	// that bursts of records do not cost a dial each.
+	extraIdle = 5 * time.Second
+	// extraRetry is how long no extra connection is tried after one has failed.
+	extraRetry = 10 * time.Second
+	// noSession is the session epoch of a fetch that has no session, or ends one.
+	noSession = -1
 )
 
-// Fetch is a request for records. A broker has one in flight at most.
+// Fetch is a request for records. Those in flight ask for different partitions.
 type Fetch struct {
-	wire.Call
-	Addr   string
+	Request
+	// Trial is set if it names no partition, and only opens an extra connection. Its
+	// failure is not worth a report, as the main connection can do the work.
+	Trial bool
+
 	broker *broker
+	conn   *connection
+	named  []entry
+	grant  *flow.Grant // nil if it only polls
+	full   bool        // it starts a session
 	sent   time.Time
-	// epoch is the session epoch that it was sent with.
-	epoch int32
 }
 
-// survey is what a broker's partitions want.
-type survey struct {
-	wanted, live int
-	// heldSince is the latest time at which one that is now held back by its
-	// buffer or a pause was filled; zero if there is none.
-	heldSince time.Time
-	// soon is when one that is gated now may be ready; zero if none.
-	soon time.Time
+// Node returns the id of the broker that the fetch is for.
+func (f *Fetch) Node() int32 { return f.broker.node }
+
+// Topics lists the topics that the fetch covers, including those that only its session
+// names. It must be called before the reply is handled.
+func (f *Fetch) Topics() (topics []string) {
+	for _, p := range f.standing() {
+		topics = append(topics, p.Topic)
+	}
+	slices.Sort(topics)
+	return slices.Compact(topics)
 }
 
-func (f *Fetcher) survey(alarm *backoff.Alarm, b *broker) (sv survey) {
+// plan sends the fetches that are due: first for the partitions that are behind, in
+// the order that flow control gives, and then the long polls.
+func (bs *brokers) plan(alarm *backoff.Alarm) {
 	now := alarm.Now
-	soon := backoff.Alarm{Now: now}
-	for _, s := range b.slots {
-		p := s.part
-		if s.live() && p.replica >= 0 && !now.Before(p.replicaUntil) {
-			p.replica = -1
-			f.seat(p)
-			alarm.Add(now.Add(time.Nanosecond))
+	for bs.sendGrant(now) {
+	}
+	for _, b := range bs.all {
+		if !b.throttled(now) {
+			bs.sendPolls(now, b)
 		}
-		if s.wanted = false; !s.live() {
+		bs.adjustExtras(alarm, b)
+		if b.partitions > 0 {
+			alarm.Add(b.link.ThrottledUntil)
+			alarm.Add(b.main.retry.At())
+		}
+		if b.needs[needCatchUp] > 0 {
+			alarm.Add(b.link.NextGrantAt())
+		}
+	}
+	bs.all = slices.DeleteFunc(bs.all, bs.retire)
+}
+
+// sendGrant sends one fetch for partitions that are behind, and reports whether it did.
+func (bs *brokers) sendGrant(now time.Time) bool {
+	var free []*flow.Link
+	for _, b := range bs.all {
+		if b.needs[needCatchUp] == 0 {
 			continue
 		}
-		sv.live++
-		switch {
-		case !p.retry.Due(now):
-			alarm.Add(p.retry.At())
-			soon.Add(p.retry.At())
-		case !p.open():
-			p.lapse()
-			if p.waiting() && p.Err == nil && p.stage != stageGap {
-				soon.Add(now.Add(briefWait))
-			}
-			f.starved = f.starved || p.clogged
-			// A pause just after a fill is back-pressure, and is likely to end soon.
-			if p.paused && sv.heldSince.Before(p.filledAt) {
-				sv.heldSince = p.filledAt
-			}
-		case f.full(p) || f.spent(p.Share):
-			p.lapse()
-			f.starved = true
-			p.Share.Starved = p.Share.Starved || len(p.tickets) == 0
-			if sv.heldSince.Before(p.filledAt) {
-				sv.heldSince = p.filledAt
-			}
-		default:
-			s.wanted = true
-			sv.wanted++
+		b.link.Connections = b.openExtras()
+		if b.mainCatchesUp() {
+			b.link.Connections++
+		}
+		if b.freeForGrant(now) != nil {
+			free = append(free, b.link)
 		}
 	}
-	sv.soon = soon.At
-	return sv
+	grant := bs.flow.Next(now, free)
+	if grant == nil {
+		return false
+	}
+	b := bs.windows[grant.Parts[0].Window].route.broker
+	if conn := b.freeForGrant(now); conn == b.main {
+		bs.sendOnMain(now, b, grant)
+	} else {
+		bs.sendOnExtra(now, b, conn, grant, b.leftOut(now))
+	}
+	return true
 }
 
-func (f *Fetcher) planFetch(alarm *backoff.Alarm, b *broker) *Fetch {
-	if b.busy {
-		return nil
+func (bs *brokers) sendPolls(now time.Time, b *broker) {
+	if b.main.free(now) && b.needs[needPoll] > b.session.polledElsewhere() {
+		bs.sendOnMain(now, b, nil)
 	}
-	now := alarm.Now
-	sv := f.survey(alarm, b)
-	wait := f.cfg.MaxWait
-	switch {
-	case sv.live == 0:
-		b.slots = nil
-		clear(b.index)
-		clear(b.names)
-		b.restart()
-		return nil
-	case sv.wanted == 0:
-		return nil
-	case !b.retry.Due(now):
-		alarm.Add(b.retry.At())
-		return nil
-	case !sv.heldSince.IsZero():
-		held := now.Sub(sv.heldSince)
-		if held < drainWait {
-			alarm.Add(sv.heldSince.Add(drainWait))
-			return nil
+	if conn := b.freeExtra(now); conn != nil {
+		if leftOut := b.leftOut(now); len(leftOut) > 0 {
+			bs.sendOnExtra(now, b, conn, nil, leftOut)
 		}
-		// The partitions left out cannot rejoin until this fetch returns. They
-		// have not drained in that time, so they should last as long again.
-		wait = min(wait, held)
 	}
-	if !sv.soon.IsZero() {
-		wait = min(wait, max(sv.soon.Sub(now), briefWait))
-	}
-	b.busy = true
-	call := f.fetchCall(now, b, wait)
-	return &Fetch{Call: call, Addr: f.cluster.Addr(b.node), broker: b, sent: now, epoch: b.sessionEpoch}
 }
 
-// fetchCall builds the request for the wanted slots: in a session, only what has
-// changed. A partition that is not wanted is forgotten, or the broker would go
-// on fetching it.
-func (f *Fetcher) fetchCall(now time.Time, b *broker, wait time.Duration) wire.Call {
-	byName := slices.ContainsFunc(b.slots, func(s *slot) bool { return s.wanted && s.topicID == kafka.TopicID{} })
-	if byName != b.byName {
-		b.byName = byName
-		b.restart()
+func (bs *brokers) sendOnMain(now time.Time, b *broker, grant *flow.Grant) {
+	named, forgotten := b.session.update(bs.entries(grant))
+	wait := b.pollWait(now, bs.cfg.MaxWait)
+	if grant != nil {
+		wait = bs.cfg.MaxWait // it is answered at once, unless the broker's storage is slow
 	}
-	b.restarted = false
-	size := int32(f.fetchBytes())
+	f := &Fetch{broker: b, conn: b.main, named: named, grant: grant, full: b.session.epoch == 0, sent: now}
+	req := bs.send(f, wait, b.needs[needPoll] > 0, b.session.byName)
+	req.SessionID, req.SessionEpoch = b.session.id, b.session.epoch
+	forget(req, forgotten)
+}
+
+// sendOnExtra uses no session: each of its partitions would change with every request.
+func (bs *brokers) sendOnExtra(now time.Time, b *broker, conn *connection, grant *flow.Grant, polled []*Partition) {
+	named, wait := bs.entries(grant), bs.cfg.MaxWait
+	if grant == nil {
+		wait = min(wait, briefWait)
+	}
+	for _, p := range polled {
+		named = append(named, entry{p, p.window.PollBytes()})
+	}
+	byName := slices.ContainsFunc(named, func(e entry) bool { return e.partition.TopicID == kafka.TopicID{} })
+	bs.send(&Fetch{broker: b, conn: conn, named: named, grant: grant, sent: now}, wait, len(polled) > 0, byName)
+}
+
+func (bs *brokers) entries(grant *flow.Grant) (entries []entry) {
+	if grant == nil {
+		return nil
+	}
+	for _, part := range grant.Parts {
+		entries = append(entries, entry{bs.windows[part.Window], part.Bytes})
+	}
+	return entries
+}
+
+// send builds a fetch with no session, and adds it to the output.
+func (bs *brokers) send(f *Fetch, wait time.Duration, polls, byName bool) *kmsg.FetchRequest {
+	size := bs.flow.FetchBytes(f.broker.link, f.grant, polls)
 	req := kmsg.NewPtrFetchRequest()
-	req.ReplicaID, req.SessionID, req.SessionEpoch = -1, b.sessionID, b.sessionEpoch
-	req.MaxWaitMillis, req.MinBytes, req.MaxBytes = int32(wait.Milliseconds()), min(int32(f.cfg.MinBytes), size), size
-	if f.cfg.ReadCommitted {
+	req.ReplicaID, req.SessionEpoch = -1, noSession
+	req.MaxWaitMillis, req.MinBytes, req.MaxBytes = int32(wait.Milliseconds()), int32(min(bs.cfg.MinBytes, size)), int32(size)
+	if bs.cfg.ReadCommitted {
 		req.IsolationLevel = 1
 	}
-	if !now.Before(f.noRackUntil) {
-		req.Rack = f.cfg.Rack
+	if !f.sent.Before(bs.noRackUntil) {
+		req.Rack = bs.cfg.Rack
 	}
-	for _, s := range b.slots {
-		p := s.part
-		switch s.gen = 0; {
-		case s.wanted:
-			s.gen = p.gen
-			if !s.inSession || s.offset != p.position || s.leaderEpoch != p.leader.Epoch {
-				s.inSession, s.offset, s.leaderEpoch = true, p.position, p.leader.Epoch
-				include(req, s, int32(f.cfg.PartitionBytes))
-			}
-		case s.inSession:
-			s.inSession = false
-			forget(req, s)
-		}
-	}
-	b.slots = slices.DeleteFunc(b.slots, func(s *slot) bool {
-		if !s.live() {
-			delete(b.index, s.TopicPartition)
-		}
-		return !s.live()
+	// The broker fills its reply in this order, so those served longest ago go first.
+	slices.SortFunc(f.named, func(a, b entry) int {
+		p, q := a.partition, b.partition
+		return cmp.Or(p.window.CompareTurns(q.window), p.Compare(q.TopicPartition))
 	})
-	call := wire.Call{Req: req, MinVersion: 4, MaxVersion: 17, Wait: wait}
+	for _, e := range f.named {
+		e.partition.fetch = f
+		include(req, e)
+	}
+
+	f.conn.fetch, f.conn.to.Addr = f, bs.cluster.Addr(f.broker.node)
+	f.To = f.conn.to
+	f.Call = wire.Call{Req: req, MinVersion: 4, MaxVersion: 17, Wait: wait, Hinted: bs.cluster.Hinted(f.broker.node)}
 	if byName {
-		call.MaxVersion = 12
+		f.MaxVersion = 12
 	}
-	return call
+	bs.agenda.out.Fetches = append(bs.agenda.out.Fetches, f)
+	return req
 }
 
-// include keeps the order of the slots, in which the broker fills its reply.
-func include(req *kmsg.FetchRequest, s *slot, maxBytes int32) {
-	if n := len(req.Topics); n == 0 || req.Topics[n-1].Topic != s.Topic {
-		req.Topics = append(req.Topics, kmsg.FetchRequestTopic{Topic: s.Topic, TopicID: s.topicID})
+func include(req *kmsg.FetchRequest, e entry) {
+	p := e.partition
+	if n := len(req.Topics); n == 0 || req.Topics[n-1].Topic != p.Topic {
+		req.Topics = append(req.Topics, kmsg.FetchRequestTopic{Topic: p.Topic, TopicID: p.TopicID})
 	}
-	p := kmsg.NewFetchRequestTopicPartition()
-	p.Partition, p.CurrentLeaderEpoch, p.FetchOffset, p.PartitionMaxBytes = s.Partition, s.leaderEpoch, s.offset, maxBytes
+	part := kmsg.NewFetchRequestTopicPartition()
+	part.Partition, part.CurrentLeaderEpoch = p.Partition, p.route.leader.Epoch
+	part.FetchOffset, part.PartitionMaxBytes = p.cursor.offset, int32(e.maxBytes)
 	topic := &req.Topics[len(req.Topics)-1]
-	topic.Partitions = append(topic.Partitions, p)
+	topic.Partitions = append(topic.Partitions, part)
 }
 
-func forget(req *kmsg.FetchRequest, s *slot) {
-	if n := len(req.ForgottenTopics); n == 0 || req.ForgottenTopics[n-1].Topic != s.Topic {
-		req.ForgottenTopics = append(req.ForgottenTopics, kmsg.FetchRequestForgottenTopic{Topic: s.Topic, TopicID: s.topicID})
+// adjustExtras opens the extra connections that are wanted, and closes the last if
+// it is idle and is not. A new one gets partitions only after it has answered a
+// trial, so that none waits for a dial, or fails because the broker takes no more.
+func (bs *brokers) adjustExtras(alarm *backoff.Alarm, b *broker) {
+	now := alarm.Now
+	wanted := b.link.WantedConnections(now)
+	if b.needs[needPoll] == 0 {
+		wanted--
 	}
-	topic := &req.ForgottenTopics[len(req.ForgottenTopics)-1]
-	topic.Partitions = append(topic.Partitions, s.Partition)
+	wanted = min(max(wanted, 0), flow.MaxConnections-1)
+	for len(b.extras) < wanted && !now.Before(b.dialAt) && !b.throttled(now) {
+		conn := b.newExtra()
+		bs.send(&Fetch{Trial: true, broker: b, conn: conn, sent: now}, 0, false, false)
+	}
+	for len(b.extras) > wanted {
+		last := b.extras[len(b.extras)-1]
+		closeAt := last.usedAt.Add(extraIdle)
+		if last.fetch != nil || b.partitions > 0 && now.Before(closeAt) {
+			alarm.Add(closeAt)
+			break
+		}
+		bs.closeExtra(b, last)
+	}
+	for _, conn := range b.extras {
+		alarm.Add(conn.retry.At())
+	}
+}
+
+func (bs *brokers) closeExtra(b *broker, conn *connection) {
+	b.extras = slices.DeleteFunc(b.extras, func(c *connection) bool { return c == conn })
+	bs.agenda.out.Unused = append(bs.agenda.out.Unused, conn.to)
+}
+
+// retire reports whether a broker can be forgotten. One with a session is kept while
+// it is in the cluster, so that its next fetch ends that session. Otherwise each
+// eager rebalance would leave one more in the broker's small cache.
+func (bs *brokers) retire(b *broker) bool {
+	if b.partitions > 0 || b.main.fetch != nil || len(b.extras) > 0 {
+		return false
+	}
+	b.session = session{id: b.session.id}
+	return bs.cluster.Addr(b.node) == ""
+}
+
+func (bs *brokers) waitForReader() bool {
+	return slices.ContainsFunc(bs.all, func(b *broker) bool { return b.needs[needReader]+b.needs[needCatchUp] > 0 })
+}
+
+// closeSessions uses the control connection, as the main one may be in a long poll. It
+// leaves out the brokers that do not answer, as Close would wait for them in vain.
+func (bs *brokers) closeSessions(now time.Time) (all []Request) {
+	for _, b := range bs.all {
+		addr := bs.cluster.Addr(b.node)
+		if b.session.id == 0 || addr == "" || !b.answers(now) {
+			continue
+		}
+		req := kmsg.NewPtrFetchRequest()
+		req.ReplicaID, req.SessionID, req.SessionEpoch = -1, b.session.id, noSession
+		all = append(all, Request{wire.Call{Req: req, MinVersion: 7, MaxVersion: 17}, wire.Endpoint{Addr: addr, Lane: wire.LaneControl}})
+	}
+	return all
 }

@@ -21,8 +21,6 @@ type Chunk struct {
 	// Buf is a reference to the reply, which the reader releases. A dropped chunk
 	// may still be in use, so its reference is left to the garbage collector.
 	Buf *buffer.Buf
-	// Left counts the unread chunks of the same reply.
-	Left *atomic.Int32
 	// ID is the fetcher's name for the chunk.
 	ID uint64
 

@@ -15,7 +15,7 @@ import (
 
 // exchange is a request on its way to the broker, or its reply on the way back.
 type exchange struct {
-	lane  wire.Lane
+	to    wire.Endpoint
 	call  wire.Call
 	done  func(wire.Reply)
 	due   time.Time // when a fetch with nothing to return is answered
@@ -27,7 +27,7 @@ func (r *run) Send(to wire.Endpoint, call wire.Call, done func(wire.Reply)) {
 	r.record(history.Event{Kind: history.Note, Text: "send " + kmsg.NameForKey(call.Req.Key())})
 	switch req := call.Req.(type) {
 	case *kmsg.FetchRequest:
-		for _, p := range req.Topics[0].Partitions {
+		for _, p := range fetched(req) {
 			r.record(history.Event{Kind: history.Fetch, Partition: name(p.Partition), Offset: p.FetchOffset})
 		}
 	case *kmsg.OffsetCommitRequest:
@@ -35,33 +35,33 @@ func (r *run) Send(to wire.Endpoint, call wire.Call, done func(wire.Reply)) {
 			r.record(history.Event{Kind: history.Commit, Partition: name(p.Partition), Offset: p.Offset})
 		}
 	}
-	r.exchanges = append(r.exchanges, &exchange{lane: to.Lane, call: call, done: done, due: r.now.Add(call.Wait)})
+	r.exchanges = append(r.exchanges, &exchange{to: to, call: call, done: done, due: r.now.Add(call.Wait)})
 }
 
 // Drop implements background.IO.
 func (r *run) Drop(to wire.Endpoint) {
 	r.reach("connection replaced")
-	r.cut(to.Lane, wire.ErrDropped)
+	r.cut(to, wire.ErrDropped)
 }
 
 // Go implements background.IO.
 func (r *run) Go(job func()) { job() }
 
-func (r *run) cut(lane wire.Lane, cause error) {
+func (r *run) cut(to wire.Endpoint, cause error) {
 	r.exchanges = slices.DeleteFunc(r.exchanges, func(x *exchange) bool {
-		if x.lane == lane {
+		if x.to == to {
 			x.done(wire.Reply{Err: &fault.Broker{Addr: brokerAddr, Err: cause}})
 		}
-		return x.lane == lane
+		return x.to == to
 	})
 }
 
 // networkMoves lists the next step of each connection's oldest exchange.
 func (r *run) networkMoves() (moves []func()) {
-	seen := map[wire.Lane]bool{}
+	seen := map[wire.Endpoint]bool{}
 	for _, x := range r.exchanges {
-		first := !seen[x.lane]
-		seen[x.lane] = true
+		first := !seen[x.to]
+		seen[x.to] = true
 		fetch, isFetch := x.call.Req.(*kmsg.FetchRequest)
 		switch {
 		case !first:
@@ -97,5 +97,5 @@ func (r *run) cutConnection() {
 	if x.reply != nil {
 		r.reach("lost reply")
 	}
-	r.cut(x.lane, io.EOF)
+	r.cut(x.to, io.EOF)
 }

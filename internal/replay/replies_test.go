@@ -263,15 +263,23 @@ func (r *run) epochEnds(req *kmsg.OffsetForLeaderEpochRequest) kmsg.Response {
 
 // idle reports whether a broker would hold the fetch.
 func (r *run) idle(req *kmsg.FetchRequest) bool {
-	return !slices.ContainsFunc(req.Topics[0].Partitions, func(p kmsg.FetchRequestTopicPartition) bool {
+	return !slices.ContainsFunc(fetched(req), func(p kmsg.FetchRequestTopicPartition) bool {
 		return p.FetchOffset != r.end[p.Partition]
 	})
+}
+
+// fetched returns the partitions that a fetch names. A connection's first may name none.
+func fetched(req *kmsg.FetchRequest) []kmsg.FetchRequestTopicPartition {
+	if len(req.Topics) == 0 {
+		return nil
+	}
+	return req.Topics[0].Partitions
 }
 
 // fetch answers with batch headers alone, which is all that the loop reads.
 func (r *run) fetch(req *kmsg.FetchRequest) kmsg.Response {
 	t := kmsg.FetchResponseTopic{Topic: topic, TopicID: topicID}
-	for _, asked := range req.Topics[0].Partitions {
+	for _, asked := range fetched(req) {
 		i, from := asked.Partition, asked.FetchOffset
 		p := kmsg.NewFetchResponseTopicPartition()
 		p.Partition, p.HighWatermark, p.ErrorCode = i, r.end[i], r.leaderCode(asked.CurrentLeaderEpoch)

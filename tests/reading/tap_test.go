@@ -257,7 +257,9 @@ func (t *tap) noteFetch(broker string, req *kmsg.FetchRequest) *fetch {
 			}
 		}
 	}
-	t.sessions[broker] = session
+	if req.SessionEpoch >= 0 { // else the fetch has no session
+		t.sessions[broker] = session
+	}
 	f := &fetch{at: time.Now(), broker: broker, req: req, from: session}
 	t.log = append(t.log, f)
 	return f

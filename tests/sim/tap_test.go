@@ -142,7 +142,9 @@ func (t *tap) fetch(broker string, req *kmsg.FetchRequest) {
 			named = append(named, history.Event{Kind: history.Fetch, Partition: p, Offset: rp.FetchOffset, Era: era})
 		}
 	}
-	t.sessions[broker] = named
+	if req.SessionEpoch >= 0 { // else the fetch has no session
+		t.sessions[broker] = named
+	}
 	for _, e := range named {
 		t.m.record(e)
 	}

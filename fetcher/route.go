@@ -1,0 +1,190 @@
+package fetcher
+
+import (
+	"slices"
+	"time"
+
+	"github.com/kloop/kloop/internal/backoff"
+	"github.com/kloop/kloop/internal/flow"
+	"github.com/kloop/kloop/internal/kafka"
+	"github.com/kloop/kloop/internal/metadata"
+)
+
+const (
+	// followerTime is how long a preferred follower is used before the leader is
+	// asked again, which bounds the harm of one that lags in silence.
+	followerTime = time.Minute
+	// followerPause is how long fetches stay on the leaders after a follower fails.
+	followerPause = 30 * time.Second
+)
+
+// route says where a partition is fetched from.
+type route struct {
+	leader        metadata.Leader
+	follower      int32 // the preferred replica, or -1
+	followerUntil time.Time
+	broker        *broker // the follower's or else the leader's; nil if there is none
+}
+
+// brokers routes partitions to brokers, plans the fetches and takes their replies.
+type brokers struct {
+	cfg     Config
+	cluster *metadata.Cluster
+	flow    *flow.Controller
+	agenda  *agenda
+
+	all     []*broker
+	windows map[*flow.Window]*Partition
+	topics  map[kafka.TopicID]string // replies name topics by id
+	// noRackUntil keeps fetches on the leaders after a follower has failed.
+	noRackUntil time.Time
+}
+
+func newBrokers(cfg Config, cluster *metadata.Cluster, control *flow.Controller, a *agenda) *brokers {
+	return &brokers{
+		cfg: cfg, cluster: cluster, flow: control, agenda: a,
+		windows: map[*flow.Window]*Partition{}, topics: map[kafka.TopicID]string{},
+	}
+}
+
+func (bs *brokers) add(p *Partition) {
+	if p.window != nil {
+		bs.windows[p.window] = p
+		bs.topics[p.TopicID] = p.Topic
+	}
+	bs.route(p)
+}
+
+func (bs *brokers) remove(p *Partition) {
+	bs.moveTo(p, -1)
+	delete(bs.windows, p.window)
+}
+
+// keepTopicsOf forgets the names of all other topics.
+func (bs *brokers) keepTopicsOf(parts []*Partition) {
+	bs.topics = map[kafka.TopicID]string{}
+	for _, p := range parts {
+		bs.topics[p.TopicID] = p.Topic
+	}
+}
+
+// route follows the partition's leader, as the cluster now knows it.
+func (bs *brokers) route(p *Partition) {
+	r := &p.route
+	if leader := bs.cluster.Leader(p.TopicPartition, p.TopicID); leader != r.leader {
+		r.leader, r.follower = leader, -1
+		if !p.Failing.Decision {
+			p.Failing.retry.Reset()
+		}
+		switch {
+		case p.stage == stageReady || p.stage == stageValidate:
+			p.checkPosition()
+		case p.stage == stageList && p.search.afterOutOfRange():
+			p.checkPosition() // it may be a truncation after all
+		case p.stage == stageList:
+			p.enter(stageList)
+		}
+	}
+	if r.leader.Node < 0 && !p.is(halted) {
+		bs.cluster.Refresh()
+	}
+	if bs.cluster.Addr(r.follower) == "" {
+		r.follower = -1
+		bs.moveTo(p, r.leader.Node)
+	}
+}
+
+// closeMoved closes the connections to addresses that their nodes no longer have.
+func (bs *brokers) closeMoved() {
+	for _, b := range bs.all {
+		for _, conn := range append([]*connection{b.main}, b.extras...) {
+			if conn.to.Addr != "" && conn.to.Addr != bs.cluster.Addr(b.node) {
+				bs.agenda.out.Unused = append(bs.agenda.out.Unused, conn.to)
+			}
+		}
+	}
+}
+
+// moveTo has the partition fetched from a node, or from none if that is -1.
+func (bs *brokers) moveTo(p *Partition, node int32) {
+	from := p.route.broker
+	if p.window == nil || from != nil && from.node == node {
+		return
+	}
+	if from != nil {
+		p.window.Close()
+		from.leave(p)
+		if from.partitions == 0 {
+			bs.flow.RemoveLink(from.link)
+		}
+	}
+	p.route.broker, p.need, p.fetch = nil, needNothing, nil
+	p.touch()
+	if node < 0 {
+		return
+	}
+	i := slices.IndexFunc(bs.all, func(b *broker) bool { return b.node == node })
+	if i < 0 {
+		i = len(bs.all)
+		bs.all = append(bs.all, newBroker(node))
+	}
+	to := bs.all[i]
+	if to.partitions == 0 {
+		bs.flow.AddLink(to.link)
+	}
+	to.partitions++
+	to.needs[p.need]++
+	p.route.broker = to
+}
+
+// assess works out what a partition needs next, and adds the time at which that
+// will change by itself. A partition that a request names waits for the reply.
+func (bs *brokers) assess(recheck *backoff.Alarm, p *Partition) {
+	now, r := recheck.Now, &p.route
+	if p.fetch != nil || r.broker == nil {
+		return
+	}
+	if r.follower >= 0 && !now.Before(r.followerUntil) {
+		r.follower = -1
+		bs.moveTo(p, r.leader.Node)
+	}
+	if r.follower >= 0 {
+		recheck.Add(r.followerUntil)
+	}
+	need := p.passGate(now, r.broker.link)
+	switch need {
+	case needRetry:
+		recheck.Add(p.Failing.retry.At())
+	case needNothing, needResume, needReader:
+		p.forgetPassingFailure()
+	case needPosition, needPoll, needCatchUp, needs:
+	}
+	r.broker.setNeed(now, p, need)
+}
+
+// useFollower moves a partition to the follower that its leader has named.
+func (bs *brokers) useFollower(now time.Time, p *Partition, node int32) {
+	if bs.cluster.Addr(node) == "" {
+		bs.leaveFollower(now, p)
+		return
+	}
+	p.route.follower, p.route.followerUntil = node, now.Add(followerTime)
+	bs.moveTo(p, node)
+}
+
+// leaveFollower goes back to the leader. The rack is left out for a while, or
+// the leader would name the same follower again instead of sending records.
+func (bs *brokers) leaveFollower(now time.Time, p *Partition) {
+	p.route.follower, bs.noRackUntil = -1, now.Add(followerPause)
+	bs.cluster.Refresh()
+	bs.moveTo(p, p.route.leader.Node)
+}
+
+// followHint goes to a leader that a reply has named, and reports whether it did.
+func (bs *brokers) followHint(p *Partition, leader metadata.Leader) bool {
+	if leader.Node < 0 || !bs.cluster.Hint(p.TopicPartition, p.TopicID, leader) {
+		return false
+	}
+	bs.route(p)
+	return true
+}

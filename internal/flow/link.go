@@ -1,0 +1,99 @@
+package flow
+
+import (
+	"slices"
+	"time"
+)
+
+const (
+	// MaxConnections bounds the fetch connections to one broker.
+	MaxConnections = 4
+	// fetchTime is how long a fetch should take at most. On a slow link, a longer one
+	// would hold up heartbeats and the records of other partitions.
+	fetchTime = 2 * time.Second
+	// minFetchBytes is the least to which a slow link shrinks a fetch.
+	minFetchBytes = 16 << 10
+	// readerWaitLasts is how long more connections are wanted after the reader last
+	// had to wait for the link.
+	readerWaitLasts = 5 * time.Second
+	// throttleLasts is how long after a throttle the broker's quota counts as reached.
+	throttleLasts = 10 * time.Second
+)
+
+// Link is what is known of the way to one broker.
+type Link struct {
+	// Connections is how many can carry grants. The caller keeps it up to date.
+	Connections int
+	// ThrottledUntil is the end of the last pause that the broker asked for. The caller sets it.
+	ThrottledUntil time.Time
+
+	queues map[*Quota]*[priorities]queue
+	behind int // open windows
+	batch  int // the mean size of a batch in the last chunk
+
+	limit int // the most that one fetch should ask for
+	// took is how long the last fetch took, and latency the last small one.
+	took, latency  time.Duration
+	inFlight       int // grants
+	grantedAt      time.Time
+	readerWaitedAt time.Time
+}
+
+// NewLink returns a link of which nothing is known.
+func NewLink() *Link {
+	return &Link{Connections: 1, queues: map[*Quota]*[priorities]queue{}, limit: maxFetchBytes}
+}
+
+// AddLink starts to count a broker that has partitions.
+func (c *Controller) AddLink(l *Link) { c.links = append(c.links, l) }
+
+// RemoveLink gives a broker's part of the budget to the others.
+func (c *Controller) RemoveLink(l *Link) {
+	c.links = slices.DeleteFunc(c.links, func(other *Link) bool { return other == l })
+	clear(l.queues)
+}
+
+// Measure takes the size of a reply that had records, and how long it took.
+func (l *Link) Measure(bytes int, took time.Duration) {
+	l.took = max(took, time.Microsecond)
+	if bytes <= 2*minFetchBytes {
+		l.latency = took
+	}
+	possible := int(min(float64(bytes)*float64(l.target())/float64(l.took), maxFetchBytes))
+	if took > l.target() {
+		l.limit = max(possible, minFetchBytes)
+	} else {
+		l.limit = max(possible, l.limit)
+	}
+}
+
+// target is how long a fetch may take. Where even a small one is slow, as with
+// remote storage, shrinking would not help.
+func (l *Link) target() time.Duration { return max(fetchTime, 4*l.latency) }
+
+// saturated reports whether a second fetch at a time would gain nothing, because
+// one alone takes too long or the broker's quota has been reached.
+func (l *Link) saturated(now time.Time) bool {
+	return l.took > 2*l.target() || now.Sub(l.ThrottledUntil) < throttleLasts
+}
+
+// WantedConnections is how many connections the partitions that are behind could use.
+func (l *Link) WantedConnections(now time.Time) int {
+	if l.saturated(now) || now.Sub(l.readerWaitedAt) > readerWaitLasts {
+		return min(l.behind, 1)
+	}
+	return min(l.behind, MaxConnections)
+}
+
+// NextGrantAt spreads a link's fetches over the time that one takes. Sent together
+// they would also end together, and leave the link idle for a round trip.
+func (l *Link) NextGrantAt() time.Time {
+	if l.inFlight == 0 {
+		return time.Time{}
+	}
+	return l.grantedAt.Add(min(l.took, l.target()) / time.Duration(l.Connections+1))
+}
+
+func (l *Link) takesGrant(now time.Time) bool {
+	return l.inFlight == 0 || !l.saturated(now) && !now.Before(l.NextGrantAt())
+}
