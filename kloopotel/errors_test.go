@@ -1,6 +1,7 @@
 package kloopotel_test
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"os"
@@ -8,6 +9,7 @@ import (
 	"regexp"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/kloop/kloop"
@@ -50,6 +52,6 @@ func TestEverySentinelOfKloopHasAName(t *testing.T) {
 	}
 	require.NotEmpty(t, names)
 	for _, name := range names {
-		require.Regexp(t, `\{kloop\.`+name+`,`, string(table), "add %s to the table in errors.go", name)
+		assert.True(t, bytes.Contains(table, []byte("{kloop."+name+",")), "add %s to the table in errors.go", name)
 	}
 }
