@@ -73,6 +73,7 @@ func newGroupSettings(groupID string, config *sarama.Config, extra []kloop.Optio
 		// KIP-848 the broker would make it wait for its old session to time out.
 		s.add(kloop.WithProtocol(kloop.ProtocolClassic))
 	}
+	s.add(kloop.WithOffsetRefresh(s.Consumer.Offsets.AutoCommit.Enable))
 	s.add(extra...)
 	s.add(kloop.WithGroup(groupID), kloop.WithStrategies(strategies...), kloop.WithOffsetReset(reset))
 	// Sessions commit their own marks, which have metadata and can move backwards.
