@@ -1,7 +1,6 @@
 package background
 
 import (
-	"slices"
 	"time"
 
 	"github.com/kloop/kloop/events"
@@ -15,72 +14,90 @@ import (
 const markCheckInterval = 25 * time.Millisecond
 
 // catchUp closes a subscription's CaughtUp channel once each of its partitions is
-// done up to the first end that was seen. Until the application asks, it makes no
-// request and sets no timer.
-type catchUp struct{ *state }
+// done up to the first end that was seen. Until the application asks, it sets no
+// timer, and makes requests only for AssignTopic.
+type catchUp struct {
+	*state
+	wakeAt time.Time
+}
 
-func (c catchUp) onWatch(e events.WatchCatchUp) {
+// backlog is what keeps a subscription from having caught up. The greater comes first.
+type backlog uint8
+
+const (
+	backlogNone    backlog = iota
+	backlogMarks           // all is fetched, but not all is done
+	backlogFetches         // a partition has not been fetched to its first end
+)
+
+func (c *catchUp) onWatch(e events.WatchCatchUp) {
 	if sub := c.subs.ofFeed(e.Feed); sub != nil {
 		sub.catchUpWatched = true
-		c.check(sub)
+		c.tick()
 	}
 }
 
-func (c catchUp) tick() {
+func (c *catchUp) tick() {
+	c.wakeAt = time.Time{}
+	// AssignTopic is made for this, so its ends are those at the call.
+	wanted := func(sub *subscription) bool { return sub.mayCatchUp() && (sub.catchUpWatched || sub.WholeTopic != nil) }
+	if !c.subs.has(wanted) {
+		return
+	}
+	for _, p := range c.parts.all() {
+		if wanted(p.sub) {
+			p.fetch.FindFirstEnd()
+		}
+	}
+	c.check(wanted)
+}
+
+// checkBeforeEnd gives the answer to those who will ask after a subscription has ended.
+// It leaves out those for which the group would have to be asked whether it has settled.
+func (c *catchUp) checkBeforeEnd() {
+	inGroup := c.assignment.rules().inGroup
+	c.check(func(sub *subscription) bool { return sub.mayCatchUp() && (!inGroup || sub.catchUpWatched || sub.ToEnd) })
+}
+
+func (c *catchUp) check(wanted func(*subscription) bool) {
+	backlogs := map[*subscription]backlog{}
+	for _, p := range c.parts.all() {
+		if wanted(p.sub) && backlogs[p.sub] != backlogFetches {
+			backlogs[p.sub] = max(backlogs[p.sub], backlogOf(p))
+		}
+	}
 	for _, sub := range c.subs.list {
-		// AssignTopic is made for this, so its ends are those at the call.
-		if !c.isPending(sub) || !sub.catchUpWatched && sub.WholeTopic == nil {
-			continue
-		}
-		for _, p := range c.parts.all() {
-			if p.sub == sub {
-				p.fetch.FindFirstEnd()
-			}
-		}
-		c.check(sub)
-	}
-}
-
-// checkAll gives the answer to those who will ask after a subscription has ended.
-func (c catchUp) checkAll() {
-	for _, sub := range c.subs.list {
-		c.check(sub)
-	}
-}
-
-func (c catchUp) check(sub *subscription) {
-	unfinished := func(p *partition) bool {
-		end, _ := p.fetch.FirstEnd()
-		progress := p.lease.Snapshot(end)
-		return progress.Next < end || progress.Unfinished > 0
-	}
-	if c.isPending(sub) && c.isFetched(sub) && !slices.ContainsFunc(c.parts.of(sub), unfinished) {
-		close(sub.CaughtUp)
-	}
-}
-
-func (catchUp) isPending(sub *subscription) bool {
-	return sub.phase < feed.PhaseEnding && !await.IsClosed(sub.CaughtUp)
-}
-
-// isFetched reports whether a subscription has all its partitions, and has fetched
-// each up to its first end.
-func (c catchUp) isFetched(sub *subscription) bool {
-	behind := func(p *partition) bool {
-		_, fetched := p.fetch.FirstEnd()
-		return p.sub == sub && !fetched
-	}
-	return !sub.reader.stalled && !c.reassign && !slices.ContainsFunc(c.parts.all(), behind) && c.assignment.isComplete(sub)
-}
-
-func (c catchUp) wake(alarm *backoff.Alarm) {
-	for _, sub := range c.subs.list {
-		if !sub.catchUpWatched || !c.isPending(sub) {
-			continue
-		}
-		alarm.Add(c.changedAt.Add(settleTime))
-		if c.isFetched(sub) {
-			alarm.Add(c.now.Add(markCheckInterval))
+		switch {
+		case !wanted(sub) || backlogs[sub] == backlogFetches || sub.reader.stalled || c.reassign:
+		case backlogs[sub] == backlogMarks:
+			c.wakeFor(sub, c.now.Add(markCheckInterval))
+		case c.assignment.isComplete(sub):
+			close(sub.CaughtUp)
+		default:
+			c.wakeFor(sub, c.changedAt.Add(settleTime))
 		}
 	}
+}
+
+func backlogOf(p *partition) backlog {
+	end, fetched := p.fetch.FirstEnd()
+	if !fetched {
+		return backlogFetches
+	}
+	if progress := p.lease.Snapshot(end); progress.Next < end || progress.Unfinished > 0 {
+		return backlogMarks
+	}
+	return backlogNone
+}
+
+func (c *catchUp) wakeFor(sub *subscription, at time.Time) {
+	if sub.catchUpWatched && at.After(c.now) {
+		c.wakeAt = backoff.Earlier(c.wakeAt, at)
+	}
+}
+
+func (c *catchUp) wake(alarm *backoff.Alarm) { alarm.Add(c.wakeAt) }
+
+func (s *subscription) mayCatchUp() bool {
+	return s.phase < feed.PhaseEnding && !await.IsClosed(s.CaughtUp)
 }

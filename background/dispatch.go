@@ -32,10 +32,10 @@ func (l *Loop) dispatch(e events.Event) {
 		l.catchUp.onWatch(e)
 		e.Done(nil)
 	case events.Unsubscribe:
-		l.catchUp.checkAll()
+		l.catchUp.checkBeforeEnd()
 		e.Send(l.subscriber.onUnsubscribe(e), nil)
 	case events.LeaveOnClose:
-		l.catchUp.checkAll()
+		l.catchUp.checkBeforeEnd()
 		e.Send(l.onLeaveOnClose(e), nil)
 	case events.Hurry:
 		l.onHurry()

@@ -71,7 +71,7 @@ type Loop struct {
 	fetching   *fetching
 	subscriber *subscriber
 	readers    *readerWatch
-	catchUp    catchUp
+	catchUp    *catchUp
 	group      *groupDriver
 }
 
@@ -99,7 +99,7 @@ func NewLoop(cfg Config, port *events.Port, io IO) *Loop {
 		state: s, report: l.report, net: net, coord: coord, commits: l.commits, lifecycle: l.lifecycle, lookups: l.lookups, topics: l.topics,
 	}
 	l.readers = &readerWatch{state: s, report: l.report, lifecycle: l.lifecycle}
-	l.catchUp = catchUp{s}
+	l.catchUp = &catchUp{state: s}
 	return l
 }
 

@@ -100,8 +100,7 @@ func (p *partition) setCommitted(stored kafka.Checkpoint) {
 }
 
 func (p *partition) startLease(assignment context.Context, start startKind) {
-	p.lease = p.sub.Feed.NewLease(assignment, p.TopicPartition, p.sub.ManualMarks, start == startByApplication)
-	p.lease.TopicID = p.fetch.TopicID
+	p.lease = p.sub.Feed.NewLease(assignment, p.TopicPartition, p.fetch.TopicID, p.sub.ManualMarks, start == startByApplication)
 	p.collected, p.start = 0, start
 	p.sub.Feed.SetExhausted(false)
 }

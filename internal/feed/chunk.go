@@ -47,8 +47,8 @@ func (q *queue) drop() {
 
 // NewLease starts a lease. The reader gets its own handle with the lease's first
 // chunk. Ending the lease drops its chunks.
-func (w *Writer) NewLease(assignment context.Context, tp kafka.TopicPartition, manual, noCommitUntilMarked bool) *lease.Control {
-	cfg := lease.Config{TopicPartition: tp, Owner: w.Owner, Manual: manual, NoCommitUntilMarked: noCommitUntilMarked}
+func (w *Writer) NewLease(assignment context.Context, tp kafka.TopicPartition, id kafka.TopicID, manual, noCommitUntilMarked bool) *lease.Control {
+	cfg := lease.Config{TopicPartition: tp, TopicID: id, Owner: w.Owner, Manual: manual, NoCommitUntilMarked: noCommitUntilMarked}
 	control, progress := lease.New(assignment, cfg, w.gateChanged)
 	w.mu.Lock()
 	defer w.mu.Unlock()
