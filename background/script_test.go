@@ -286,3 +286,15 @@ func TestAnEventThatTheLoopDoesNotKnowFailsItsCaller(t *testing.T) {
 	s.play(t, 0)
 	require.Equal(t, []string{"The call returns: kloop: internal error: the loop does not know the event background.unknown"}, s.out)
 }
+
+func TestThePositionInATopicThatIsLongGoneIsForgotten(t *testing.T) {
+	s := newScript()
+	for _, line := range []string{"subscribe t", "subscribe u", "assign t/0 u/0", "callback t", "callback u", "assign", "callback t", "callback u", "unsubscribe t"} {
+		words := append(strings.Fields(line), "")
+		require.True(t, s.applicationCommand(words[0], words[1:]) || s.command(words[0], words[1:len(words)-1]))
+		s.play(t, time.Second)
+	}
+	require.Len(t, s.loop.parts.released, 2)
+	s.play(t, forgetAfter+defaultMetadataAge)
+	require.Equal(t, []kafka.TopicPartition{{Topic: "u"}}, slices.Collect(maps.Keys(s.loop.parts.released)), "u is still subscribed to")
+}
