@@ -148,7 +148,7 @@ func (c *committer) send() bool {
 		return false
 	}
 	c.inFlight = commit
-	c.coord.Send(c.now, coordinator.Request{Call: commit.Call, Lane: wire.LaneCoordinator}, func(_ time.Time, reply wire.Reply) {
+	c.coord.Send(c.now, coordinator.Request{Call: commit.Call, Kind: wire.ConnCoordinator}, func(_ time.Time, reply wire.Reply) {
 		c.inFlight = nil
 		c.onReply(commit, id, reply)
 		for _, e := range c.afterRefresh {
@@ -168,7 +168,7 @@ func (c *committer) onReply(commit *offsets.Commit, id membership.Identity, repl
 		c.coord.Rediscover()
 	}
 	if out.Stale {
-		c.assignment.Doubt(id)
+		c.assignment.CheckMembership(id)
 	} else if out.Err != nil && reply.Err == nil {
 		c.report.warn("a commit failed", out.Err)
 	}

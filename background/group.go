@@ -33,7 +33,7 @@ type groupDriver struct {
 // applyMemberOutput runs the member's timers and acts on what it reports.
 func (g *groupDriver) applyMemberOutput() {
 	g.assignment.Tick(g.now)
-	out := g.assignment.TakeNews()
+	out := g.assignment.TakeOutput()
 	if out.Lost != nil {
 		g.lifecycle.loseAll(out.Lost)
 	}
@@ -72,7 +72,7 @@ func (g *groupDriver) applyMemberOutput() {
 }
 
 // serveLeader gives a classic member the metadata and the goroutine that it needs.
-func (g *groupDriver) serveLeader(leader membership.Leader, out membership.News) {
+func (g *groupDriver) serveLeader(leader membership.Leader, out membership.Output) {
 	g.topics.setGroupTopics(leader.Watched())
 	if out.Refresh {
 		g.cluster.RefreshNow()
@@ -119,10 +119,10 @@ func (g *groupDriver) reconcile() {
 func (g *groupDriver) sendRequests() {
 	g.coord.Tick(g.now, g.assignment.rules().session, g.needsCoordinator())
 	g.commits.queue.Tick(g.now, g.coord.Err())
-	if g.coord.CanSend(wire.LaneJoin) {
-		g.sendMemberRequest(wire.LaneJoin)
+	if g.coord.CanSend(wire.ConnJoin) {
+		g.sendMemberRequest(wire.ConnJoin)
 	}
-	if !g.coord.CanSend(wire.LaneCoordinator) {
+	if !g.coord.CanSend(wire.ConnCoordinator) {
 		return
 	}
 	offsetsFirst := g.offsetsFirst
@@ -130,7 +130,7 @@ func (g *groupDriver) sendRequests() {
 	if offsetsFirst && g.sendOffsetRequest() {
 		return
 	}
-	if !g.sendMemberRequest(wire.LaneCoordinator) {
+	if !g.sendMemberRequest(wire.ConnCoordinator) {
 		g.sendOffsetRequest()
 	}
 }
@@ -151,12 +151,12 @@ func (g *groupDriver) sendOffsetRequest() bool {
 }
 
 // sendMemberRequest sends the member's request, and reports whether one was due.
-func (g *groupDriver) sendMemberRequest(lane wire.Lane) bool {
+func (g *groupDriver) sendMemberRequest(conn wire.ConnKind) bool {
 	member := g.assignment
-	req := member.Next(g.now, lane)
+	req := member.Next(g.now, conn)
 	if req != nil {
-		g.coord.Send(g.now, coordinator.Request{Call: req.Call, Lane: lane, Joining: req.Joining}, func(now time.Time, reply wire.Reply) {
-			g.offsetsFirst = lane == wire.LaneCoordinator && reply.Err == nil
+		g.coord.Send(g.now, coordinator.Request{Call: req.Call, Kind: conn, Joining: req.Joining}, func(now time.Time, reply wire.Reply) {
+			g.offsetsFirst = conn == wire.ConnCoordinator && reply.Err == nil
 			member.Handle(now, req, reply)
 		})
 	}

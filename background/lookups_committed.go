@@ -59,7 +59,7 @@ func (l *lookups) sendCommitted() bool {
 		return false
 	}
 	lookup := offsets.NewLookup(l.cfg.Member.Group, tps)
-	l.coord.Send(l.now, coordinator.Request{Call: lookup.Call, Lane: wire.LaneCoordinator}, func(now time.Time, reply wire.Reply) {
+	l.coord.Send(l.now, coordinator.Request{Call: lookup.Call, Kind: wire.ConnCoordinator}, func(now time.Time, reply wire.Reply) {
 		found, rediscover := lookup.Read(reply, l.omissions)
 		if rediscover {
 			l.coord.Rediscover()

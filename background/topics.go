@@ -122,7 +122,7 @@ func (w *topicWatch) refresh() {
 		return
 	}
 	if req := w.cluster.Next(w.now); req != nil {
-		to := wire.Endpoint{Addr: req.Addr, Lane: wire.LaneControl}
+		to := wire.Endpoint{Addr: req.Addr, Kind: wire.ConnControl}
 		w.net.Send(to, req.Call, func(_ time.Time, reply wire.Reply) { w.onMetadata(req, reply) })
 	}
 }
@@ -148,8 +148,8 @@ func (w *topicWatch) onMetadata(req *metadata.Request, reply wire.Reply) {
 		return
 	}
 	for _, addr := range gone {
-		w.net.Drop(wire.Endpoint{Addr: addr, Lane: wire.LaneControl})
-		w.net.Drop(wire.Endpoint{Addr: addr, Lane: wire.LaneFetch})
+		w.net.Drop(wire.Endpoint{Addr: addr, Kind: wire.ConnControl})
+		w.net.Drop(wire.Endpoint{Addr: addr, Kind: wire.ConnFetch})
 	}
 	maps.DeleteFunc(w.commitHolds, func(_ string, h commitHold) bool { return req.Seq >= h.seq })
 	w.applyCommitHolds()

@@ -61,7 +61,7 @@ func newBroker(node int32) *broker {
 // newConnection gives each node connections of its own, since several nodes can
 // share an address and their long polls must not wait for each other.
 func (b *broker) newConnection(number int) *connection {
-	return &connection{to: wire.Endpoint{Lane: wire.LaneFetch, Index: int(b.node)*flow.MaxConnections + number}}
+	return &connection{to: wire.Endpoint{Kind: wire.ConnFetch, Index: int(b.node)*flow.MaxConnections + number}}
 }
 
 // newExtra adds an extra connection under the lowest number that is free.

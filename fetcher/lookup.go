@@ -67,8 +67,8 @@ func (all lookups) send(cluster *metadata.Cluster, out *Output) {
 		} else {
 			l.Call = listCall(l.asked, l.kind)
 		}
-		l.To = wire.Endpoint{Addr: cluster.Addr(l.kind.node), Lane: wire.LaneControl}
-		l.Hinted = cluster.Hinted(l.kind.node)
+		l.To = wire.Endpoint{Addr: cluster.Addr(l.kind.node), Kind: wire.ConnControl}
+		l.Tentative = cluster.Hinted(l.kind.node)
 		out.Lookups = append(out.Lookups, l)
 	}
 }

@@ -171,7 +171,7 @@ func (bs *brokers) send(f *Fetch, wait time.Duration, polls, byName bool) *kmsg.
 
 	f.conn.fetch, f.conn.to.Addr = f, bs.cluster.Addr(f.broker.node)
 	f.To = f.conn.to
-	f.Call = wire.Call{Req: req, MinVersion: 4, MaxVersion: 17, Wait: wait, Hinted: bs.cluster.Hinted(f.broker.node)}
+	f.Call = wire.Call{Req: req, MinVersion: 4, MaxVersion: 17, Wait: wait, Tentative: bs.cluster.Hinted(f.broker.node)}
 	if byName {
 		f.MaxVersion = 12
 	}
@@ -249,7 +249,7 @@ func (bs *brokers) closeSessions(now time.Time) (all []Request) {
 		}
 		req := kmsg.NewPtrFetchRequest()
 		req.ReplicaID, req.SessionID, req.SessionEpoch = -1, b.session.id, noSession
-		all = append(all, Request{wire.Call{Req: req, MinVersion: 7, MaxVersion: 17}, wire.Endpoint{Addr: addr, Lane: wire.LaneControl}})
+		all = append(all, Request{wire.Call{Req: req, MinVersion: 7, MaxVersion: 17}, wire.Endpoint{Addr: addr, Kind: wire.ConnControl}})
 	}
 	return all
 }

@@ -34,7 +34,7 @@ func (p phase) completing() bool { return p == phasePlanning || p == phaseSyncin
 // rounds and one of them, the leader, assigns the partitions.
 type Classic struct {
 	cfg Config
-	out News
+	out Output
 	ownership
 
 	subscribed bool
@@ -159,20 +159,20 @@ func (c *Classic) Tick(now time.Time) {
 }
 
 // Next implements Member.
-func (c *Classic) Next(now time.Time, lane wire.Lane) *Request {
+func (c *Classic) Next(now time.Time, conn wire.ConnKind) *Request {
 	c.Tick(now)
 	switch {
-	case lane == wire.LaneCoordinator && c.phase == phaseLeaving:
+	case conn == wire.ConnCoordinator && c.phase == phaseLeaving:
 		return c.nextLeave(now)
-	case lane == wire.LaneCoordinator && c.entry.inGroup() && c.session.isDue(now, c.phase):
+	case conn == wire.ConnCoordinator && c.entry.inGroup() && c.session.isDue(now, c.phase):
 		return c.session.nextHeartbeat(now, &c.cfg, c.entry, c.phase)
-	case lane == wire.LaneCoordinator && c.phase == phaseStable && c.watch.hasCounts():
+	case conn == wire.ConnCoordinator && c.phase == phaseStable && c.watch.hasCounts():
 		return c.planCheck.next(now, c.cfg.Group)
-	case lane == wire.LaneJoin && c.mayJoin(now) && c.round.offerIsCurrent:
+	case conn == wire.ConnJoin && c.mayJoin(now) && c.round.offerIsCurrent:
 		c.step.inFlight = c.round.joinRequest(now, &c.cfg, c.entry, c.topics, c.owned())
 		c.phase, c.entry.joinUnanswered = phaseJoining, true
 		return c.step.inFlight
-	case lane == wire.LaneJoin && c.phase == phaseSyncing && c.step.inFlight == nil:
+	case conn == wire.ConnJoin && c.phase == phaseSyncing && c.step.inFlight == nil:
 		c.step.inFlight = c.round.syncRequest(now, &c.cfg, c.entry, c.watch)
 		return c.step.inFlight
 	default:
@@ -227,8 +227,8 @@ func (c *Classic) Wake(alarm *backoff.Alarm) {
 	c.watch.wake(alarm, c.phase)
 }
 
-// TakeNews implements Member.
-func (c *Classic) TakeNews() News { return c.out.take(&c.ownership) }
+// TakeOutput implements Member.
+func (c *Classic) TakeOutput() Output { return c.out.take(&c.ownership) }
 
 // Identity implements Member. Until a rejoin is answered it keeps the old
 // generation, at which the coordinator still accepts commits.

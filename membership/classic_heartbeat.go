@@ -95,8 +95,8 @@ func (s *session) nextHeartbeat(now time.Time, cfg *Config, entry groupEntry, p 
 	return s.inFlight
 }
 
-// Doubt implements Member.
-func (c *Classic) Doubt(id Identity) {
+// CheckMembership implements Member.
+func (c *Classic) CheckMembership(id Identity) {
 	current, inGroup := c.Identity()
 	switch {
 	case !inGroup: // Lost has been reported, and the next sync confirms

@@ -129,7 +129,7 @@ func TestClassicLeaderPlansOnlyWithFreshMetadataForTheWholeGroup(t *testing.T) {
 	s := classicStart(t)
 	join := s.join()
 	s.reply(join, classicElect(join, 1, kmsg.ConsumerMemberMetadata{Topics: []string{"b"}}))
-	require.True(t, s.TakeNews().Refresh)
+	require.True(t, s.TakeOutput().Refresh)
 	require.True(t, s.Status().Leader)
 	require.Equal(t, []string{"a", "b"}, s.Watched())
 
@@ -137,9 +137,9 @@ func TestClassicLeaderPlansOnlyWithFreshMetadataForTheWholeGroup(t *testing.T) {
 	s.Metadata(s.now.Add(-time.Millisecond), []string{"a", "b"}, counts)
 	s.Metadata(s.now, []string{"a"}, counts)
 	require.Zero(t, s.work())
-	s.silent(wire.LaneJoin)
+	s.silent(wire.ConnJoin)
 	s.sleep()
-	require.True(t, s.TakeNews().Refresh)
+	require.True(t, s.TakeOutput().Refresh)
 	s.metadata(counts)
 	require.Equal(t, 1, s.work())
 	require.Len(t, classicAs[*kmsg.SyncGroupRequest](s.sync()).GroupAssignment, 2)
@@ -158,7 +158,7 @@ func TestClassicLeaderJoinsAgainWhenAFollowersTopicChanges(t *testing.T) {
 		s.lead(classicElect(join, 1, kmsg.ConsumerMemberMetadata{Topics: []string{"b"}}), join, counts(tc.before))
 		s.metadata(counts(tc.before))
 		s.Metadata(s.now, []string{"a"}, map[string]int32{"a": 1})
-		s.silent(wire.LaneJoin)
+		s.silent(wire.ConnJoin)
 		s.metadata(counts(tc.after))
 		s.join()
 	}
@@ -173,7 +173,7 @@ func TestClassicLeaderRetriesWhenNobodyReleasesAWithheldPartition(t *testing.T) 
 	}), join, map[string]int32{"a": 2})
 	require.Empty(t, s.target())
 	for range classicSession / classicInterval {
-		s.silent(wire.LaneJoin)
+		s.silent(wire.ConnJoin)
 		s.beat(sarama.ErrNoError)
 		require.False(t, s.Settled(s.now))
 	}
@@ -195,7 +195,7 @@ func TestClassicRestartedLeaderSkipsThePlanButWatches(t *testing.T) {
 		s.grant(sync, "a", 0, 1)
 		s.metadata(map[string]int32{"a": 2})
 		require.Zero(t, s.work())
-		s.silent(wire.LaneJoin)
+		s.silent(wire.ConnJoin)
 		s.metadata(map[string]int32{"a": 3})
 		s.join()
 	}
@@ -206,7 +206,7 @@ func TestClassicIgnoresThePlanOfAnAbandonedRound(t *testing.T) {
 	join := s.join()
 	s.reply(join, classicElect(join, 1))
 	s.metadata(map[string]int32{"a": 1})
-	stale := s.TakeNews().Plan
+	stale := s.TakeOutput().Plan
 	s.beat(sarama.ErrUnknownMemberId)
 	s.Planned(s.now, stale())
 	join = s.join()
@@ -253,7 +253,7 @@ func (s *classicSpy) run(script *classicScript) error {
 	for joins := 0; joins < 2; {
 		calls := len(s.calls)
 		script.metadata(map[string]int32{"a": 1})
-		if req := script.Next(script.now, wire.LaneJoin); req != nil {
+		if req := script.Next(script.now, wire.ConnJoin); req != nil {
 			if classicAs[*kmsg.JoinGroupRequest](req) == nil {
 				script.grant(req, "a", 0)
 				script.subscribe("a", "b")
@@ -263,10 +263,10 @@ func (s *classicSpy) run(script *classicScript) error {
 			}
 		}
 		require.Len(script.t, s.calls, calls)
-		if news := script.TakeNews(); news.Fatal != nil {
-			return news.Fatal
-		} else if news.Plan != nil {
-			script.Planned(script.now, news.Plan())
+		if out := script.TakeOutput(); out.Fatal != nil {
+			return out.Fatal
+		} else if out.Plan != nil {
+			script.Planned(script.now, out.Plan())
 		}
 	}
 	return nil
@@ -292,14 +292,14 @@ func TestClassicStrategyThatPanicsIsFatal(t *testing.T) {
 		if joined {
 			s.answer(s.leave(), sarama.ErrNoError) // the others need not wait for its session
 		}
-		s.silent(wire.LaneCoordinator, wire.LaneJoin)
+		s.silent(wire.ConnCoordinator, wire.ConnJoin)
 		require.Equal(t, membership.StateFailed, s.Status().State)
 	}
 }
 
 func TestClassicStrategyThatHangsIsFatal(t *testing.T) {
 	s := classicStart(t, classicUsing(&classicSpy{}))
-	s.silent(wire.LaneJoin)
+	s.silent(wire.ConnJoin)
 	require.Equal(t, classicRebalance, s.sleep())
-	require.ErrorContains(t, s.TakeNews().Fatal, "has not returned")
+	require.ErrorContains(t, s.TakeOutput().Fatal, "has not returned")
 }

@@ -36,7 +36,7 @@ func TestClassicLeaveModes(t *testing.T) {
 		require.NoError(t, s.Status().Err)
 		s.subscribe("b")
 		s.pass(classicSession)
-		s.silent(wire.LaneCoordinator, wire.LaneJoin)
+		s.silent(wire.ConnCoordinator, wire.ConnJoin)
 	}
 }
 
@@ -48,7 +48,7 @@ func TestClassicLeavesAtOnceDuringAJoinWithAKnownID(t *testing.T) {
 	s.Close(kafka.LeaveDefault)
 	leave := s.leave()
 	s.follow(join, 2)
-	s.silent(wire.LaneJoin)
+	s.silent(wire.ConnJoin)
 	s.answer(leave, sarama.ErrNoError)
 	require.Equal(t, membership.StateClosed, s.Status().State)
 }
@@ -59,11 +59,11 @@ func TestClassicLeaveWaitsForTheJoinThatGivesTheID(t *testing.T) {
 		join := s.join()
 		s.Close(kafka.LeaveDefault)
 		s.pass(classicRebalance)
-		s.silent(wire.LaneCoordinator)
+		s.silent(wire.ConnCoordinator)
 		require.Equal(t, membership.StateLeaving, s.Status().State)
 		s.reply(join, &kmsg.JoinGroupResponse{ErrorCode: int16(code), MemberID: "late"})
 		require.Equal(t, "late", classicAs[*kmsg.LeaveGroupRequest](s.leave()).MemberID)
-		s.silent(wire.LaneJoin)
+		s.silent(wire.ConnJoin)
 	}
 }
 
@@ -88,17 +88,17 @@ func TestClassicEmptySubscriptionLeavesAndALaterOneJoins(t *testing.T) {
 	s.subscribe()
 	require.Empty(t, s.target())
 	s.beat(sarama.ErrRebalanceInProgress)
-	s.silent(wire.LaneJoin)
+	s.silent(wire.ConnJoin)
 	s.identity()
 	s.giveUp()
 	s.answer(s.leave(), sarama.ErrNotCoordinatorForConsumer)
-	require.True(t, s.TakeNews().Rediscover)
+	require.True(t, s.TakeOutput().Rediscover)
 	require.False(t, s.Announced())
 	s.sleep()
 	leave := s.leave()
 
 	s.subscribe("b")
-	s.silent(wire.LaneJoin)
+	s.silent(wire.ConnJoin)
 	s.answer(leave, sarama.ErrNoError)
 	require.True(t, s.join().Joining)
 }
@@ -116,11 +116,11 @@ func TestClassicGivesUpALeaveWhenTheSessionHasEnded(t *testing.T) {
 func TestClassicFencedInstanceNeitherJoinsNorLeaves(t *testing.T) {
 	s := classicFollower(t, classicStatic)
 	s.beat(sarama.ErrFencedInstancedId)
-	require.ErrorContains(t, s.TakeNews().Fatal, `"host-1"`)
+	require.ErrorContains(t, s.TakeOutput().Fatal, `"host-1"`)
 	s.pass(classicSession)
-	s.silent(wire.LaneCoordinator, wire.LaneJoin)
+	s.silent(wire.ConnCoordinator, wire.ConnJoin)
 	s.Close(kafka.LeaveAlways)
-	s.silent(wire.LaneCoordinator)
+	s.silent(wire.ConnCoordinator)
 	require.Equal(t, membership.StateClosed, s.Status().State)
 }
 
@@ -129,7 +129,7 @@ func TestClassicStaticMemberNamesTheVersionThatItNeeds(t *testing.T) {
 	join := s.join()
 	require.EqualValues(t, 5, join.MinVersion)
 	s.drop(join, sarama.ErrUnsupportedVersion)
-	fatal := s.TakeNews().Fatal
+	fatal := s.TakeOutput().Fatal
 	require.ErrorIs(t, fatal, sarama.ErrUnsupportedVersion)
 	require.ErrorContains(t, fatal, "Kafka 2.3")
 }
@@ -152,6 +152,6 @@ func TestClassicRestartWithOtherTopicsForcesOneRebalance(t *testing.T) {
 	require.NotEqual(t, classicSubscription(t, first), classicSubscription(t, second))
 	s.follow(second, 5)
 	s.grant(s.sync(), "old", 0)
-	s.silent(wire.LaneJoin)
+	s.silent(wire.ConnJoin)
 	require.Empty(t, s.target())
 }

@@ -24,14 +24,14 @@ func classicHeir(t *testing.T, leads bool) *classicScript {
 	}
 	s.reply(join, resp)
 	s.grant(s.sync(), "a", 0)
-	s.silent(wire.LaneCoordinator)
+	s.silent(wire.ConnCoordinator)
 	s.metadata(map[string]int32{"a": 3})
 	return s
 }
 
 func (s *classicScript) describe() *membership.Request {
 	s.t.Helper()
-	return s.expect(wire.LaneCoordinator, &kmsg.DescribeGroupsRequest{})
+	return s.expect(wire.ConnCoordinator, &kmsg.DescribeGroupsRequest{})
 }
 
 type classicDescribed = kmsg.DescribeGroupsResponseGroupMember
@@ -75,12 +75,12 @@ func TestClassicRestartedMemberStaysPutUnlessItSeesAnUnreadPartition(t *testing.
 			s := classicHeir(t, false)
 			s.reply(s.describe(), resp)
 			s.beat(0)
-			s.silent(wire.LaneJoin, wire.LaneCoordinator)
+			s.silent(wire.ConnJoin, wire.ConnCoordinator)
 			require.True(t, s.Settled(s.now))
-			require.NoError(t, s.TakeNews().Report)
+			require.NoError(t, s.TakeOutput().Report)
 
 			s.metadata(map[string]int32{"a": 4})
-			s.silent(wire.LaneJoin) // that is the leader's business
+			s.silent(wire.ConnJoin) // that is the leader's business
 		})
 	}
 }
@@ -93,7 +93,7 @@ func TestClassicStaticLeaderChecksItsOwnPlanOnlyIfTheBrokerMayHaveIgnoredIt(t *t
 		s.metadata(map[string]int32{"a": 3})
 		s.work()
 		s.grant(s.sync(), "a", 0)
-		require.Equal(t, due, s.Next(s.now, wire.LaneCoordinator) != nil)
+		require.Equal(t, due, s.Next(s.now, wire.ConnCoordinator) != nil)
 	}
 }
 
@@ -102,10 +102,10 @@ func TestClassicAuditIsRetriedAFewTimesBetweenHeartbeats(t *testing.T) {
 	for range 8 {
 		require.False(t, s.Settled(s.now))
 		s.drop(s.describe(), io.EOF)
-		s.silent(wire.LaneCoordinator)
+		s.silent(wire.ConnCoordinator)
 		s.beat(0)
 	}
-	s.silent(wire.LaneCoordinator, wire.LaneJoin)
+	s.silent(wire.ConnCoordinator, wire.ConnJoin)
 	require.True(t, s.Settled(s.now))
 }
 
@@ -118,6 +118,6 @@ func TestClassicAuditOutlivesAFailedSyncButNotANewGeneration(t *testing.T) {
 		s.follow(s.join(), generation)
 		s.grant(s.sync(), "a", 0)
 		s.metadata(map[string]int32{"a": 3})
-		require.Equal(t, due, s.Next(s.now, wire.LaneCoordinator) != nil)
+		require.Equal(t, due, s.Next(s.now, wire.ConnCoordinator) != nil)
 	}
 }

@@ -62,7 +62,7 @@ func classicFollower(t *testing.T, options ...func(*membership.Config)) *classic
 	s.follow(s.join(), 1)
 	s.grant(s.sync(), "a", 0, 1)
 	s.takeUp()
-	s.TakeNews()
+	s.TakeOutput()
 	return s
 }
 
@@ -86,9 +86,9 @@ func (s *classicScript) sleep() time.Duration {
 	return d
 }
 
-func (s *classicScript) expect(lane wire.Lane, kind kmsg.Request) *membership.Request {
+func (s *classicScript) expect(conn wire.ConnKind, kind kmsg.Request) *membership.Request {
 	s.t.Helper()
-	req := s.Next(s.now, lane)
+	req := s.Next(s.now, conn)
 	require.NotNil(s.t, req, "no %T is due", kind)
 	require.IsType(s.t, kind, req.Req)
 	return req
@@ -96,28 +96,28 @@ func (s *classicScript) expect(lane wire.Lane, kind kmsg.Request) *membership.Re
 
 func (s *classicScript) join() *membership.Request {
 	s.t.Helper()
-	return s.expect(wire.LaneJoin, &kmsg.JoinGroupRequest{})
+	return s.expect(wire.ConnJoin, &kmsg.JoinGroupRequest{})
 }
 
 func (s *classicScript) sync() *membership.Request {
 	s.t.Helper()
-	return s.expect(wire.LaneJoin, &kmsg.SyncGroupRequest{})
+	return s.expect(wire.ConnJoin, &kmsg.SyncGroupRequest{})
 }
 
 func (s *classicScript) heartbeat() *membership.Request {
 	s.t.Helper()
-	return s.expect(wire.LaneCoordinator, &kmsg.HeartbeatRequest{})
+	return s.expect(wire.ConnCoordinator, &kmsg.HeartbeatRequest{})
 }
 
 func (s *classicScript) leave() *membership.Request {
 	s.t.Helper()
-	return s.expect(wire.LaneCoordinator, &kmsg.LeaveGroupRequest{})
+	return s.expect(wire.ConnCoordinator, &kmsg.LeaveGroupRequest{})
 }
 
-func (s *classicScript) silent(lanes ...wire.Lane) {
+func (s *classicScript) silent(conns ...wire.ConnKind) {
 	s.t.Helper()
-	for _, lane := range lanes {
-		require.Nil(s.t, s.Next(s.now, lane), "lane %d", lane)
+	for _, conn := range conns {
+		require.Nil(s.t, s.Next(s.now, conn), "conn %d", conn)
 	}
 }
 
@@ -189,12 +189,12 @@ func (s *classicScript) giveUp() {
 func (s *classicScript) work() (n int) {
 	s.t.Helper()
 	for s.Tick(s.now); ; n++ {
-		news := s.TakeNews()
-		require.NoError(s.t, news.Fatal)
-		if news.Plan == nil {
+		out := s.TakeOutput()
+		require.NoError(s.t, out.Fatal)
+		if out.Plan == nil {
 			return n
 		}
-		s.Planned(s.now, news.Plan())
+		s.Planned(s.now, out.Plan())
 	}
 }
 

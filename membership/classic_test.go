@@ -34,7 +34,7 @@ func TestClassicJoinsWithTheIDItIsGiven(t *testing.T) {
 	sync := s.sync()
 	require.Zero(t, sync.Wait, "a sync that is lost must not cost a rebalance timeout")
 	s.grant(sync, "a", 1, 0, 1, -4)
-	require.Equal(t, membership.News{Retarget: true, Confirmed: true}, s.TakeNews())
+	require.Equal(t, membership.Output{Retarget: true, Confirmed: true}, s.TakeOutput())
 	require.Equal(t, []string{"a/0", "a/1"}, s.target())
 	require.True(t, s.Announced())
 	require.Equal(t, membership.Status{
@@ -45,13 +45,13 @@ func TestClassicJoinsWithTheIDItIsGiven(t *testing.T) {
 func TestClassicEagerJoinsOnceAllIsReleased(t *testing.T) {
 	s := classicFollower(t)
 	s.beat(sarama.ErrRebalanceInProgress)
-	require.True(t, s.TakeNews().Retarget)
+	require.True(t, s.TakeOutput().Retarget)
 	require.Empty(t, s.target())
 	for range 2 * classicSession / classicInterval {
-		s.silent(wire.LaneJoin)
+		s.silent(wire.ConnJoin)
 		s.beat(sarama.ErrRebalanceInProgress)
 	}
-	require.NoError(t, s.TakeNews().Lost)
+	require.NoError(t, s.TakeOutput().Lost)
 	s.giveUp()
 	require.Empty(t, classicOwned(t, s.join()))
 	require.EqualValues(t, 1, s.identity().Epoch)
@@ -62,11 +62,11 @@ func TestClassicCooperativeJoinsAgainOnceTheRevokedAreReleased(t *testing.T) {
 	s.beat(sarama.ErrRebalanceInProgress)
 	join := s.join()
 	require.Equal(t, []int32{0, 1}, classicOwned(t, join))
-	require.False(t, s.TakeNews().Retarget)
+	require.False(t, s.TakeOutput().Retarget)
 	s.follow(join, 2)
 	s.grant(s.sync(), "a", 0)
 	require.Equal(t, []string{"a/0"}, s.target())
-	s.silent(wire.LaneJoin)
+	s.silent(wire.ConnJoin)
 	s.giveUp()
 	join = s.join()
 	require.Equal(t, []int32{0}, classicOwned(t, join))
@@ -99,7 +99,7 @@ func TestClassicClaimsWhatTheDriverMayStillTakeUp(t *testing.T) {
 func TestClassicSubscriptionChangeJoinsAgain(t *testing.T) {
 	s := classicFollower(t)
 	s.Subscribe(membership.Subscription{Pattern: "a.*", Matched: []string{"a"}})
-	s.silent(wire.LaneJoin)
+	s.silent(wire.ConnJoin)
 	require.True(t, s.Announced(), "the topics are the same")
 
 	s.subscribe("a", "b")
@@ -127,7 +127,7 @@ func TestClassicSessionIsCountedFromTheSendTime(t *testing.T) {
 	late := s.heartbeat()
 	require.Equal(t, classicSession-10*time.Second, s.sleep())
 
-	require.Error(t, s.TakeNews().Lost)
+	require.Error(t, s.TakeOutput().Lost)
 	require.Empty(t, s.target())
 	s.answer(late, sarama.ErrNoError)
 	_, ok := s.Identity()
@@ -141,7 +141,7 @@ func TestClassicReplyReadAfterAPauseRevivesNothing(t *testing.T) {
 	beat := s.heartbeat()
 	s.now = s.now.Add(classicSession)
 	s.answer(beat, sarama.ErrNoError)
-	require.Error(t, s.TakeNews().Lost)
+	require.Error(t, s.TakeOutput().Lost)
 }
 
 func TestClassicKeepsItsPartitionsThroughALongJoin(t *testing.T) {
@@ -161,7 +161,7 @@ func TestClassicKeepsItsPartitionsThroughALongJoin(t *testing.T) {
 	late = s.heartbeat()
 	s.grant(sync, "a", 0, 1)
 	s.answer(late, sarama.ErrRebalanceInProgress) // what old brokers say between join and sync
-	require.Equal(t, membership.News{Confirmed: true}, s.TakeNews())
+	require.Equal(t, membership.Output{Confirmed: true}, s.TakeOutput())
 	require.Equal(t, membership.StateStable, s.Status().State)
 }
 
@@ -172,9 +172,9 @@ func TestClassicLosesItsPartitionsIfTheJoinReplyNeverComes(t *testing.T) {
 	for range classicSession/classicInterval - 1 {
 		s.beat(sarama.ErrIllegalGeneration)
 	}
-	require.NoError(t, s.TakeNews().Lost)
+	require.NoError(t, s.TakeOutput().Lost)
 	s.pass(classicInterval)
-	require.Error(t, s.TakeNews().Lost)
+	require.Error(t, s.TakeOutput().Lost)
 }
 
 func TestClassicMissedGenerationIsALoss(t *testing.T) {
@@ -193,7 +193,7 @@ func TestClassicMissedGenerationIsALoss(t *testing.T) {
 			resp := classicJoinReply(join, tc.generation)
 			resp.LeaderID = tc.leader
 			s.reply(join, resp)
-			require.Equal(t, tc.lost, s.TakeNews().Lost != nil)
+			require.Equal(t, tc.lost, s.TakeOutput().Lost != nil)
 			require.Equal(t, tc.lost, len(s.Target()) == 0)
 			s.sync()
 		})
@@ -210,16 +210,16 @@ func TestClassicInterruptedSyncKeepsThePartitions(t *testing.T) {
 	join := s.join()
 	require.EqualValues(t, 2, classicSubscription(t, join).Generation, "old Java leaders ignore older claims")
 	s.follow(join, 3)
-	require.Zero(t, s.TakeNews())
+	require.Zero(t, s.TakeOutput())
 }
 
 func TestClassicCommitThatLearnsOfEvictionRejoinsAtOnce(t *testing.T) {
 	s := classicFollower(t)
-	s.Doubt(s.identity())
+	s.CheckMembership(s.identity())
 	s.answer(s.heartbeat(), sarama.ErrUnknownMemberId)
-	news := s.TakeNews()
-	require.ErrorIs(t, news.Lost, sarama.ErrUnknownMemberId)
-	require.False(t, news.Confirmed)
+	out := s.TakeOutput()
+	require.ErrorIs(t, out.Lost, sarama.ErrUnknownMemberId)
+	require.False(t, out.Confirmed)
 	require.True(t, s.join().Joining)
 }
 
@@ -228,43 +228,43 @@ func TestClassicCommitRefusedInARoundIsConfirmedByItsSync(t *testing.T) {
 	old := s.identity()
 	s.beat(sarama.ErrRebalanceInProgress)
 	join := s.join()
-	s.Doubt(old)
+	s.CheckMembership(old)
 	s.answer(s.heartbeat(), sarama.ErrIllegalGeneration)
 	s.follow(join, 2)
 	sync := s.sync()
-	s.Doubt(s.identity())
+	s.CheckMembership(s.identity())
 	s.beat(sarama.ErrNoError)
-	require.Zero(t, s.TakeNews(), "the coordinator takes no commit before the sync")
+	require.Zero(t, s.TakeOutput(), "the coordinator takes no commit before the sync")
 	s.grant(sync, "a", 0, 1)
-	require.Equal(t, membership.News{Confirmed: true}, s.TakeNews())
-	s.Doubt(old)
-	require.True(t, s.TakeNews().Confirmed, "the identity has moved on")
+	require.Equal(t, membership.Output{Confirmed: true}, s.TakeOutput())
+	s.CheckMembership(old)
+	require.True(t, s.TakeOutput().Confirmed, "the identity has moved on")
 }
 
 func TestClassicConfirmsTheCommitThatARevocationWaitsFor(t *testing.T) {
 	s := classicFollower(t)
 	s.pass(classicInterval)
 	earlier := s.heartbeat()
-	s.Doubt(s.identity())
+	s.CheckMembership(s.identity())
 	s.answer(earlier, sarama.ErrRebalanceInProgress)
-	require.False(t, s.TakeNews().Confirmed, "it was sent before the doubt")
+	require.False(t, s.TakeOutput().Confirmed, "it was sent before the doubt")
 	s.answer(s.heartbeat(), sarama.ErrRebalanceInProgress)
-	require.True(t, s.TakeNews().Confirmed)
+	require.True(t, s.TakeOutput().Confirmed)
 }
 
 func TestClassicCommitThatIsAlwaysRefusedDoesNotSpin(t *testing.T) {
 	s := classicFollower(t)
-	s.Doubt(s.identity())
+	s.CheckMembership(s.identity())
 	confirmed := 0
 	for end := s.now.Add(time.Minute); s.now.Before(end) && confirmed < 1000; {
-		if req := s.Next(s.now, wire.LaneCoordinator); req != nil {
+		if req := s.Next(s.now, wire.ConnCoordinator); req != nil {
 			s.answer(req, sarama.ErrNoError)
 		} else {
 			s.sleep()
 		}
-		if s.TakeNews().Confirmed {
+		if s.TakeOutput().Confirmed {
 			confirmed++
-			s.Doubt(s.identity())
+			s.CheckMembership(s.identity())
 		}
 	}
 	require.InDelta(t, 35, confirmed, 10)
@@ -272,7 +272,7 @@ func TestClassicCommitThatIsAlwaysRefusedDoesNotSpin(t *testing.T) {
 
 func TestClassicSettlesAfterACleanHeartbeatAnIntervalOn(t *testing.T) {
 	s := classicFollower(t)
-	s.Doubt(s.identity())
+	s.CheckMembership(s.identity())
 	s.answer(s.heartbeat(), sarama.ErrNoError)
 	require.False(t, s.Settled(s.now))
 	s.beat(sarama.ErrNoError)
@@ -312,8 +312,8 @@ func TestClassicReactsToEachError(t *testing.T) {
 		for name, request := range requests {
 			s := classicFollower(t, classicCooperative)
 			s.answer(request(s), code)
-			news := s.TakeNews()
-			got := reaction{news.Rediscover, news.Report != nil, news.Lost != nil, news.Fatal != nil}
+			out := s.TakeOutput()
+			got := reaction{out.Rediscover, out.Report != nil, out.Lost != nil, out.Fatal != nil}
 			require.Equal(t, want, got, "%s: %v", name, code)
 			require.Equal(t, want.lost || want.fatal, len(s.Target()) == 0, "%s: %v", name, code)
 			require.Equal(t, want.fatal, s.Status().State == membership.StateFailed, "%s: %v", name, code)
@@ -342,13 +342,13 @@ func TestClassicBacksOffWhileJoinsFail(t *testing.T) {
 		s := classicStart(t)
 		joins, reports := 0, 0
 		for end := s.now.Add(time.Minute); s.now.Before(end) && joins < 1000; {
-			if req := s.Next(s.now, wire.LaneJoin); req != nil {
+			if req := s.Next(s.now, wire.ConnJoin); req != nil {
 				joins++
 				fail(s, req)
 			} else {
 				s.sleep()
 			}
-			if s.TakeNews().Report != nil {
+			if s.TakeOutput().Report != nil {
 				reports++
 			}
 		}
@@ -361,8 +361,8 @@ func TestClassicKeepsItsPartitionsWhileTheCoordinatorMoves(t *testing.T) {
 	s := classicFollower(t)
 	s.pass(classicInterval)
 	s.drop(s.heartbeat(), io.EOF)
-	require.Equal(t, membership.News{Rediscover: true}, s.TakeNews())
-	s.silent(wire.LaneCoordinator, wire.LaneJoin)
+	require.Equal(t, membership.Output{Rediscover: true}, s.TakeOutput())
+	s.silent(wire.ConnCoordinator, wire.ConnJoin)
 	require.Less(t, s.sleep(), time.Second)
 	s.answer(s.heartbeat(), sarama.ErrNoError)
 	require.Len(t, s.Target(), 2)
@@ -374,7 +374,7 @@ func TestClassicObjectsOnceToAnUnreadableAssignment(t *testing.T) {
 	for generation := range int32(2) {
 		s.follow(s.join(), generation)
 		s.reply(s.sync(), &kmsg.SyncGroupResponse{MemberAssignment: []byte{0, 0, 9}})
-		require.ErrorContains(t, s.TakeNews().Report, "malformed assignment")
+		require.ErrorContains(t, s.TakeOutput().Report, "malformed assignment")
 	}
-	s.silent(wire.LaneJoin)
+	s.silent(wire.ConnJoin)
 }

@@ -32,7 +32,7 @@ const (
 // Consumer is a member under KIP-848, where the broker assigns.
 type Consumer struct {
 	cfg Config
-	out News
+	out Output
 	ownership
 
 	sub          Subscription
@@ -125,8 +125,8 @@ func (m *Consumer) fail(err error) {
 }
 
 // Next implements Member.
-func (m *Consumer) Next(now time.Time, lane wire.Lane) *Request {
-	if lane != wire.LaneCoordinator || m.heartbeats.inFlight != nil || !m.heartbeats.retry.Due(now) {
+func (m *Consumer) Next(now time.Time, conn wire.ConnKind) *Request {
+	if conn != wire.ConnCoordinator || m.heartbeats.inFlight != nil || !m.heartbeats.retry.Due(now) {
 		return nil
 	}
 	switch {
@@ -162,16 +162,16 @@ func (m *Consumer) Wake(alarm *backoff.Alarm) {
 	}
 }
 
-// TakeNews implements Member.
-func (m *Consumer) TakeNews() News { return m.out.take(&m.ownership) }
+// TakeOutput implements Member.
+func (m *Consumer) TakeOutput() Output { return m.out.take(&m.ownership) }
 
 // Identity implements Member.
 func (m *Consumer) Identity() (Identity, bool) {
 	return Identity{MemberID: m.cfg.MemberID, InstanceID: m.cfg.InstanceID, Epoch: m.epoch}, m.inGroup()
 }
 
-// Doubt implements Member.
-func (m *Consumer) Doubt(id Identity) {
+// CheckMembership implements Member.
+func (m *Consumer) CheckMembership(id Identity) {
 	if m.inGroup() && id.Epoch != m.epoch {
 		m.out.Confirmed = true // a heartbeat has brought a newer epoch
 	} else {

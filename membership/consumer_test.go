@@ -35,7 +35,7 @@ func newBeats(t *testing.T, instance string) *beats {
 // due returns the heartbeat that is due now, or nil.
 func (b *beats) due() *kmsg.ConsumerGroupHeartbeatRequest {
 	b.Tick(b.now)
-	if b.sent = b.Next(b.now, wire.LaneCoordinator); b.sent == nil {
+	if b.sent = b.Next(b.now, wire.ConnCoordinator); b.sent == nil {
 		return nil
 	}
 	req, _ := b.sent.Req.(*kmsg.ConsumerGroupHeartbeatRequest)
@@ -55,7 +55,7 @@ func (b *beats) next() *kmsg.ConsumerGroupHeartbeatRequest {
 	}
 }
 
-// accept answers with an assignment, or with no news if partitions is nil.
+// accept answers with an assignment, or with none if partitions is nil.
 func (b *beats) accept(epoch int32, partitions []int32) {
 	resp := &kmsg.ConsumerGroupHeartbeatResponse{MemberEpoch: epoch, HeartbeatIntervalMillis: 5000}
 	if partitions != nil {
@@ -79,7 +79,7 @@ func (b *beats) settle(partitions ...int32) {
 	}
 	b.next()
 	b.accept(1, nil)
-	b.TakeNews()
+	b.TakeOutput()
 }
 
 func TestConsumerJoinsWithAnEmptyOwnedListAndNullIDs(t *testing.T) {
@@ -130,7 +130,7 @@ func TestConsumerIgnoresAReplyFromBeforeItsSessionLapsed(t *testing.T) {
 	b.next()
 	b.now = b.now.Add(45 * time.Second)
 	b.Tick(b.now)
-	require.Error(t, b.TakeNews().Lost)
+	require.Error(t, b.TakeOutput().Lost)
 
 	b.accept(1, []int32{0})
 	require.Empty(t, b.Target())
@@ -147,7 +147,7 @@ func TestConsumerLeavesBeforeJoiningOverItsOwnEntry(t *testing.T) {
 			b.refuse(sarama.ErrFencedInstancedId)
 		}
 	}
-	require.ErrorIs(t, b.TakeNews().Fatal, sarama.ErrUnreleasedInstanceID)
+	require.ErrorIs(t, b.TakeOutput().Fatal, sarama.ErrUnreleasedInstanceID)
 	require.InDelta(t, 52, b.now.Sub(start).Seconds(), 5, "a live twin is given up on after about a session")
 }
 
@@ -155,7 +155,7 @@ func TestConsumerLeavesOnlyAfterItsJoinIsAnswered(t *testing.T) {
 	b := newBeats(t, "")
 	b.due()
 	b.Close(kafka.LeaveDefault)
-	require.Nil(t, b.Next(b.now, wire.LaneCoordinator))
+	require.Nil(t, b.Next(b.now, wire.ConnCoordinator))
 	b.accept(1, []int32{0})
 	require.EqualValues(t, epochLeave, b.due().MemberEpoch)
 	b.refuse(sarama.ErrUnknownMemberId)

@@ -17,7 +17,7 @@ import (
 )
 
 // Member is one consumer's side of a group protocol. Its driver calls Tick,
-// Next and TakeNews on every turn, and finds the coordinator for it.
+// Next and TakeOutput on every turn, and finds the coordinator for it.
 type Member interface {
 	// Subscribe replaces the subscription; an equal one changes nothing. An
 	// empty one leaves the group for good, static or not, once nothing is held.
@@ -37,23 +37,23 @@ type Member interface {
 
 	// Tick runs the timers. It must be called even with no coordinator.
 	Tick(now time.Time)
-	// Next returns the request that is due on a lane, or nil. The driver asks
-	// for LaneCoordinator and LaneJoin, each only while it is free, and passes
-	// every request that it got to Handle exactly once.
-	Next(now time.Time, lane wire.Lane) *Request
+	// Next returns the request that is due on a connection, or nil. The driver asks
+	// for ConnCoordinator and ConnJoin, each only while it is free, and passes every
+	// request that it got to Handle exactly once.
+	Next(now time.Time, conn wire.ConnKind) *Request
 	// Handle takes the reply to a request, or its failure.
 	Handle(now time.Time, req *Request, reply wire.Reply)
 	// Wake adds the times at which Tick or Next will have work.
 	Wake(*backoff.Alarm)
-	// TakeNews returns what has happened since it was last called.
-	TakeNews() News
+	// TakeOutput returns what has happened since it was last called.
+	TakeOutput() Output
 
 	// Identity is what a commit is stamped with; false while not in the group.
 	Identity() (Identity, bool)
-	// Doubt says that a commit or lookup stamped with id was refused as stale or
-	// unknown. The member checks its membership at once, and News.Confirmed or
-	// News.Lost follows.
-	Doubt(id Identity)
+	// CheckMembership says that a commit or lookup stamped with id was refused as
+	// stale or unknown. The member asks the coordinator at once, and
+	// Output.Confirmed or Output.Lost follows.
+	CheckMembership(id Identity)
 	// Settled reports whether the member has all that the group means to give
 	// it. Asking may start a check, whose answer a later call gives.
 	Settled(now time.Time) bool
@@ -73,7 +73,7 @@ type Leader interface {
 	// Metadata gives the partition count of each existing topic, from a request
 	// that was sent at asked and covered at least the topics in covered.
 	Metadata(asked time.Time, covered []string, partitions map[string]int32)
-	// Planned takes the outcome of News.Plan.
+	// Planned takes the outcome of Output.Plan.
 	Planned(now time.Time, result PlanResult)
 }
 
@@ -141,19 +141,19 @@ type Identity struct {
 	Epoch      int32 // the member epoch, or the classic generation
 }
 
-// News is what the driver must act on.
-type News struct {
-	// Retarget: Target has changed.
+// Output is what has happened that the driver must act on.
+type Output struct {
+	// Retarget says that Target has changed.
 	Retarget bool
-	// Lost: the member is out of the group, for this reason. The target is empty
+	// Lost is why the member is out of the group. The target is empty
 	// and nothing counts as held any more. It joins again by itself.
 	Lost error
-	// Confirmed: the coordinator has accepted Identity, so refused commits may
+	// Confirmed says that the coordinator has accepted Identity, so refused commits may
 	// be tried again.
 	Confirmed bool
-	// Rediscover: the coordinator has moved or does not answer.
+	// Rediscover says that the coordinator has moved or does not answer.
 	Rediscover bool
-	// JoinLost: the reply to a join has been lost, so its connection must be dropped.
+	// JoinLost says that a join's reply was lost, so its connection must be dropped.
 	JoinLost bool
 	// InstanceTaken is the refusal that makes a static member wait for the session
 	// of the process before it to end. It comes once for each wait.
@@ -162,10 +162,10 @@ type News struct {
 	Report error
 	// Fatal ends the member, as Lost does but for good. State is StateFailed.
 	Fatal error
-	// Unsupported: the broker or the group cannot use KIP-848, and the member
-	// never joined. It comes with Fatal, which a driver that falls back ignores.
+	// Unsupported says that the broker or the group cannot use KIP-848.
+	// It comes with Fatal, which a driver that falls back ignores.
 	Unsupported bool
-	// Refresh: a Leader needs fresh metadata for Watched.
+	// Refresh says that a Leader needs fresh metadata for Watched.
 	Refresh bool
 	// Plan runs the user's assignor, so the driver calls it on another goroutine
 	// and passes the result to Planned. It shares nothing with the member.
@@ -173,14 +173,14 @@ type News struct {
 }
 
 // take returns the output so far, and starts afresh.
-func (o *News) take(owner *ownership) News {
+func (o *Output) take(owner *ownership) Output {
 	taken := *o
 	taken.Retarget = owner.targetChanged
-	*o, owner.targetChanged = News{}, false
+	*o, owner.targetChanged = Output{}, false
 	return taken
 }
 
-// PlanResult is the outcome of News.Plan.
+// PlanResult is the outcome of Output.Plan.
 type PlanResult struct {
 	round int
 	offer *assign.Offer // what to join with, or else

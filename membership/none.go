@@ -20,12 +20,12 @@ func (*None) Target() Set                            { return nil }
 func (*None) Hold(Partition)                         {}
 func (*None) Release(Partition)                      {}
 func (*None) Tick(time.Time)                         {}
-func (*None) Next(time.Time, wire.Lane) *Request     { return nil }
+func (*None) Next(time.Time, wire.ConnKind) *Request { return nil }
 func (*None) Handle(time.Time, *Request, wire.Reply) {}
 func (*None) Wake(*backoff.Alarm)                    {}
-func (*None) TakeNews() News                         { return News{} }
+func (*None) TakeOutput() Output                     { return Output{} }
 func (*None) Identity() (Identity, bool)             { return Identity{Epoch: -1}, true }
-func (*None) Doubt(Identity)                         {}
+func (*None) CheckMembership(Identity)               {}
 func (*None) Settled(time.Time) bool                 { return true }
 func (n *None) Close(kafka.LeaveMode)                { n.state = StateClosed }
 func (n *None) Status() Status                       { return Status{State: n.state} }

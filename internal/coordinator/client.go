@@ -34,7 +34,7 @@ type Config struct {
 // Request is a call to the coordinator.
 type Request struct {
 	wire.Call
-	Lane wire.Lane
+	Kind wire.ConnKind
 	// Joining marks a request that may create the member. A leave must follow it.
 	Joining bool
 }
@@ -120,22 +120,22 @@ func (c *Client) Wake(alarm *backoff.Alarm) {
 	alarm.Add(c.search.retry.At())
 }
 
-func (c *Client) slot(lane wire.Lane) **flight {
-	if lane == wire.LaneJoin {
+func (c *Client) slot(conn wire.ConnKind) **flight {
+	if conn == wire.ConnJoin {
 		return &c.join
 	}
 	return &c.main
 }
 
 // CanSend reports whether the coordinator is known and a connection is free.
-func (c *Client) CanSend(lane wire.Lane) bool { return c.addr != "" && *c.slot(lane) == nil }
+func (c *Client) CanSend(conn wire.ConnKind) bool { return c.addr != "" && *c.slot(conn) == nil }
 
 // Send makes a request, after CanSend has allowed it. handle gets the reply, or
 // the failure.
 func (c *Client) Send(now time.Time, req Request, handle func(now time.Time, reply wire.Reply)) {
-	slot := c.slot(req.Lane)
+	slot := c.slot(req.Kind)
 	*slot = &flight{Request: req, addr: c.addr, sent: now}
-	c.cfg.Network.Send(wire.Endpoint{Addr: c.addr, Lane: req.Lane}, req.Call, func(now time.Time, reply wire.Reply) {
+	c.cfg.Network.Send(wire.Endpoint{Addr: c.addr, Kind: req.Kind}, req.Call, func(now time.Time, reply wire.Reply) {
 		*slot = nil
 		if req.Joining {
 			c.joinedAt = now
@@ -152,14 +152,14 @@ func (c *Client) Send(now time.Time, req Request, handle func(now time.Time, rep
 func (c *Client) Abort() {
 	if c.main != nil && !c.main.dropped {
 		c.main.dropped = true
-		c.cfg.Network.Drop(wire.Endpoint{Addr: c.main.addr, Lane: wire.LaneCoordinator})
+		c.cfg.Network.Drop(wire.Endpoint{Addr: c.main.addr, Kind: wire.ConnCoordinator})
 	}
 }
 
 // AbortJoin drops the connection of the JoinGroup or SyncGroup in flight.
 func (c *Client) AbortJoin() {
 	if c.join != nil {
-		c.cfg.Network.Drop(wire.Endpoint{Addr: c.join.addr, Lane: wire.LaneJoin})
+		c.cfg.Network.Drop(wire.Endpoint{Addr: c.join.addr, Kind: wire.ConnJoin})
 	}
 }
 
@@ -204,7 +204,7 @@ func (c *Client) replaceSilent(now time.Time) {
 	c.Abort()
 	// That broker would be asked next for the coordinator, and is likely to be as silent.
 	if via := c.cfg.Cluster.Via(); via == addr || c.search.asking {
-		c.cfg.Network.Drop(wire.Endpoint{Addr: via, Lane: wire.LaneControl})
+		c.cfg.Network.Drop(wire.Endpoint{Addr: via, Kind: wire.ConnControl})
 		c.cfg.Cluster.Suspect(addr)
 	}
 }

@@ -10,7 +10,6 @@ import (
 
 	"github.com/kloop/kloop/internal/backoff"
 	"github.com/kloop/kloop/internal/fault"
-	"github.com/kloop/kloop/internal/metadata"
 	"github.com/kloop/kloop/internal/wire"
 )
 
@@ -44,7 +43,7 @@ func (c *Client) find(now time.Time) {
 	req.CoordinatorKey = c.cfg.Group
 	via := c.cfg.Cluster.Via()
 	call := wire.Call{Req: req, MaxVersion: 3}
-	c.cfg.Network.Send(wire.Endpoint{Addr: via, Lane: wire.LaneControl}, call, func(now time.Time, reply wire.Reply) {
+	c.cfg.Network.Send(wire.Endpoint{Addr: via, Kind: wire.ConnControl}, call, func(now time.Time, reply wire.Reply) {
 		c.search.asking = false
 		addr, err := readAddress(reply)
 		if reply.Err != nil {
@@ -75,7 +74,7 @@ func readAddress(reply wire.Reply) (string, error) {
 	if !ok {
 		return "", reply.Err
 	}
-	addr, err := metadata.Address(resp.Host, resp.Port), fault.Code(resp.ErrorCode, resp.ErrorMessage)
+	addr, err := wire.Address(resp.Host, resp.Port), fault.Code(resp.ErrorCode, resp.ErrorMessage)
 	if err == nil && addr == "" {
 		err = sarama.ErrConsumerCoordinatorNotAvailable
 	}
@@ -92,8 +91,8 @@ func (c *Client) moveTo(addr string) {
 		return
 	}
 	if c.addr != "" {
-		c.cfg.Network.Drop(wire.Endpoint{Addr: c.addr, Lane: wire.LaneCoordinator})
-		c.cfg.Network.Drop(wire.Endpoint{Addr: c.addr, Lane: wire.LaneJoin})
+		c.cfg.Network.Drop(wire.Endpoint{Addr: c.addr, Kind: wire.ConnCoordinator})
+		c.cfg.Network.Drop(wire.Endpoint{Addr: c.addr, Kind: wire.ConnJoin})
 	}
 	c.addr, c.err = addr, nil
 }

@@ -110,14 +110,11 @@ func (c *Cluster) Hint(tp kafka.TopicPartition, id kafka.TopicID, hint Leader) b
 // A proxy may rewrite the addresses in metadata and not those in fetch replies,
 // so the address stands only until the refresh that this asks for.
 func (c *Cluster) AddNode(node int32, host string, port int32) {
-	if addr := Address(host, port); addr != "" && node >= 0 && c.nodes[node] == "" {
+	if addr := wire.Address(host, port); addr != "" && node >= 0 && c.nodes[node] == "" {
 		c.hinted[node] = addr
 		c.Refresh()
 	}
 }
-
-// Address joins a host and port from a reply, or returns "" if they are no address.
-func Address(host string, port int32) string { return wire.Address(host, port) }
 
 // setNodes replaces the brokers, and returns the addresses that are no longer in use.
 func (c *Cluster) setNodes(listed []kmsg.MetadataResponseBroker) (gone []string) {
@@ -125,7 +122,7 @@ func (c *Cluster) setNodes(listed []kmsg.MetadataResponseBroker) (gone []string)
 	clear(c.hinted)
 	c.nodes = map[int32]string{}
 	for _, b := range listed {
-		if addr := Address(b.Host, b.Port); addr != "" && b.NodeID >= 0 {
+		if addr := wire.Address(b.Host, b.Port); addr != "" && b.NodeID >= 0 {
 			c.nodes[b.NodeID] = addr
 		}
 	}

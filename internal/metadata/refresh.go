@@ -169,7 +169,7 @@ func (c *Cluster) request(now time.Time) *Request {
 		}
 	}
 	// v7 is that of Kafka 2.1. While one broker works, no other's failure needs a decision.
-	call := wire.Call{Req: req, MinVersion: 7, MaxVersion: 13, Hinted: c.working != "" && c.working != c.next}
+	call := wire.Call{Req: req, MinVersion: 7, MaxVersion: 13, Tentative: c.working != "" && c.working != c.next}
 	sent := &Request{Call: call, Addr: c.next, Topics: c.wanted, Seq: c.seq, Sent: now}
 	c.inFlight, c.asked = append(c.inFlight, sent), append(c.asked, c.next)
 	return sent

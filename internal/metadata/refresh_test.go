@@ -98,7 +98,7 @@ func TestOnlyAnswersThatCureNothingLeadToAnotherBroker(t *testing.T) {
 	s.Refresh()
 
 	second := s.expect("b:1")
-	require.True(t, second.Hinted, "its failure needs no decision")
+	require.True(t, second.Tentative, "its failure needs no decision")
 	require.Equal(t, "a:1", s.Via(), "until another has answered")
 	s.succeed(s.expect("c:1")) // b is silent
 	require.Equal(t, "c:1", s.Via())

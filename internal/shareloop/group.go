@@ -80,12 +80,12 @@ func (g *group) tick(now time.Time) {
 	}
 	g.refreshMetadata(now)
 	g.coord.Tick(now, sessionTimeout, g.member.Active())
-	if !g.coord.CanSend(wire.LaneCoordinator) {
+	if !g.coord.CanSend(wire.ConnCoordinator) {
 		return
 	}
 	isJoin := g.member.Status().Epoch == 0 && !g.left
 	if call := g.member.Next(now); call != nil {
-		g.coord.Send(now, coordinator.Request{Call: *call, Lane: wire.LaneCoordinator, Joining: isJoin}, g.onHeartbeat)
+		g.coord.Send(now, coordinator.Request{Call: *call, Kind: wire.ConnCoordinator, Joining: isJoin}, g.onHeartbeat)
 	}
 }
 
@@ -142,10 +142,10 @@ func (g *group) refreshMetadata(now time.Time) {
 	if req == nil {
 		return
 	}
-	g.net.Send(wire.Endpoint{Addr: req.Addr, Lane: wire.LaneControl}, req.Call, func(now time.Time, reply wire.Reply) {
+	g.net.Send(wire.Endpoint{Addr: req.Addr, Kind: wire.ConnControl}, req.Call, func(now time.Time, reply wire.Reply) {
 		gone, err := g.cluster.Handle(now, req, reply)
 		for _, addr := range gone {
-			g.net.Drop(wire.Endpoint{Addr: addr, Lane: wire.LaneControl})
+			g.net.Drop(wire.Endpoint{Addr: addr, Kind: wire.ConnControl})
 		}
 		switch {
 		case errors.Is(err, metadata.ErrSuperseded):

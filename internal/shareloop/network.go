@@ -48,7 +48,7 @@ func (n *network) observe(addr string, call wire.Call, took time.Duration, err e
 func (n *network) Drop(to wire.Endpoint) { n.pool.Drop(to) }
 
 func sessionEndpoint(addr string) wire.Endpoint {
-	return wire.Endpoint{Addr: addr, Lane: wire.LaneFetch}
+	return wire.Endpoint{Addr: addr, Kind: wire.ConnFetch}
 }
 
 // sendShare sends a request of a share session.

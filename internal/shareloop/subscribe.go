@@ -132,7 +132,7 @@ func (g *group) retryCall(now time.Time, call *subscribeCall, err error) {
 func (g *group) askVersions(call *subscribeCall, addr string) {
 	call.step = askingVersions
 	request := wire.Call{Req: kmsg.NewPtrApiVersionsRequest(), MaxVersion: 2}
-	g.net.Send(wire.Endpoint{Addr: addr, Lane: wire.LaneControl}, request, func(now time.Time, reply wire.Reply) {
+	g.net.Send(wire.Endpoint{Addr: addr, Kind: wire.ConnControl}, request, func(now time.Time, reply wire.Reply) {
 		resp, answered := reply.Resp.(*kmsg.ApiVersionsResponse)
 		switch {
 		case len(g.calls) == 0 || g.calls[0] != call:

@@ -10,22 +10,22 @@ import (
 	"github.com/kloop/kloop/internal/buffer"
 )
 
-// Lane picks one of the connections to a broker. A broker answers each
-// connection in order, so requests that wait must not share one with others.
-type Lane uint8
+// ConnKind is what a connection is used for. A broker answers each connection in
+// order, so requests that wait must not share one with others.
+type ConnKind uint8
 
-// The lanes.
+// The kinds of connection.
 const (
-	LaneControl     Lane = iota // metadata and offset lookups
-	LaneCoordinator             // heartbeats and commits
-	LaneJoin                    // JoinGroup and SyncGroup, which wait for other members
-	LaneFetch                   // fetches, which wait for records
+	ConnControl     ConnKind = iota // metadata and offset lookups
+	ConnCoordinator                 // heartbeats and commits
+	ConnJoin                        // JoinGroup and SyncGroup, which wait for other members
+	ConnFetch                       // fetches, which wait for records
 )
 
 // Endpoint names one connection.
 type Endpoint struct {
 	Addr string
-	Lane Lane
+	Kind ConnKind
 	// Index tells apart several connections of one kind to one address.
 	Index int
 }
@@ -39,9 +39,9 @@ type Call struct {
 	// Wait is how long the broker may hold the request on purpose. It is added
 	// to the request timeout.
 	Wait time.Duration
-	// Hinted says that the address comes from a fetch reply and not from
-	// metadata. It may be wrong, so no failure of the call is Permanent.
-	Hinted bool
+	// Tentative says that the address may be wrong or that another would do, so
+	// no failure of the call is Permanent.
+	Tentative bool
 }
 
 // Reply is the outcome of a Call: Err, or else Resp or Body.

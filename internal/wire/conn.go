@@ -79,14 +79,14 @@ func (c *conn) explainFailure(err error, what string, timeout time.Duration) err
 
 // usable reports whether the connection can carry a request that the broker may
 // hold for wait.
-func (c *conn) usable(wait time.Duration, lane Lane) bool {
+func (c *conn) usable(wait time.Duration, kind ConnKind) bool {
 	idle := c.socket.silence()
 	switch {
 	case c.ctx.Err() != nil, idle > maxIdle, !c.session.hasRoomFor(wait):
 		return false
-	case lane == LaneJoin && idle > maxJoinIdle:
+	case kind == ConnJoin && idle > maxJoinIdle:
 		return false
-	case lane == LaneFetch && idle < busyWindow:
+	case kind == ConnFetch && idle < busyWindow:
 		return true
 	default:
 		return hasNoPendingData(c.socket.Conn)

@@ -152,7 +152,7 @@ func TestABurstOfHangUpsIsNotBlamedOnSASL(t *testing.T) {
 func TestAnAddressThatHasAnsweredIsNeverBlamedOnSASL(t *testing.T) {
 	c := cutting(t, func(n int32) bool { return n > 1 }).client(t, Config{})
 	require.NoError(t, c.do(metadata()).Err)
-	c.to.Lane = LaneFetch
+	c.to.Kind = ConnFetch
 	r := c.do(metadata())
 	requireFailure(t, r, nil, false, "closed the connection")
 	require.NotContains(t, r.Err.Error(), "SASL")

@@ -151,7 +151,7 @@ func fetchLoop(t testing.TB, size int) func() {
 	call, replies := fetch(0), make(chan Reply, 1)
 	done := func(r Reply) { replies <- r }
 	return func() {
-		c.Send(Endpoint{Addr: c.to.Addr, Lane: LaneFetch}, call, done)
+		c.Send(Endpoint{Addr: c.to.Addr, Kind: ConnFetch}, call, done)
 		r := <-replies
 		if r.Err != nil {
 			t.Fatal(r.Err)

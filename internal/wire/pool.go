@@ -78,28 +78,14 @@ func (p *Pool) Drop(to Endpoint) {
 	}
 }
 
-// DropAddr drops every endpoint at an address.
-func (p *Pool) DropAddr(addr string) {
-	for to := range p.live {
-		if to.Addr == addr {
-			p.Drop(to)
-		}
-	}
-}
-
-// DropAll drops every endpoint.
-func (p *Pool) DropAll() {
-	for to := range p.live {
-		p.Drop(to)
-	}
-}
-
 // Close drops every endpoint and returns when every done has run and every
 // goroutine has ended. It gives up, after a short grace, only on a dialer, token
 // provider or Kerberos login that ignores cancellation.
 func (p *Pool) Close() {
 	p.closed = true
-	p.DropAll()
+	for to := range p.live {
+		p.Drop(to)
+	}
 	for _, w := range p.dropped {
 		<-w.ended
 	}

@@ -37,7 +37,7 @@ func TestRepliesKeepTheirOrderAcrossDrops(t *testing.T) {
 	require.IsIncreasing(t, order)
 }
 
-func TestAWaitingFetchHoldsUpNoOtherLane(t *testing.T) {
+func TestAWaitingFetchHoldsUpNoOtherConnection(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := piped(scripted(func(r request) {
 			if r.Key() != kmsg.Fetch.Int16() {
@@ -45,7 +45,7 @@ func TestAWaitingFetchHoldsUpNoOtherLane(t *testing.T) {
 			}
 		})).client(t, Config{})
 		start := time.Now()
-		c.Send(Endpoint{Addr: c.to.Addr, Lane: LaneFetch}, fetch(time.Hour), func(Reply) {})
+		c.Send(Endpoint{Addr: c.to.Addr, Kind: ConnFetch}, fetch(time.Hour), func(Reply) {})
 		require.NoError(t, c.do(metadata()).Err)
 		require.Zero(t, time.Since(start))
 	})

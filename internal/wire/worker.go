@@ -121,7 +121,7 @@ func (w *worker) serve(jobs []job) {
 func (w *worker) fail(jobs []job, err error) {
 	for _, j := range jobs {
 		cause := err
-		if j.call.Hinted {
+		if j.call.Tentative {
 			cause = temporary{err}
 		}
 		j.done(Reply{Err: &fault.Broker{Addr: w.to.Addr, Err: cause}})
@@ -133,7 +133,7 @@ func (w *worker) fail(jobs []job, err error) {
 func (w *worker) do(call Call) (Reply, error) {
 	if w.conn != nil {
 		sleep(w.conn.ctx, time.Until(w.conn.throttledUntil))
-		if w.conn.usable(call.Wait, w.to.Lane) {
+		if w.conn.usable(call.Wait, w.to.Kind) {
 			reply, err := w.exchange(call)
 			if !errors.Is(err, errUnsent) {
 				return reply, err
