@@ -80,7 +80,7 @@ func deadLetterMessage(ctx context.Context, topic string, rec Record, cause erro
 type invalidDeadLetter struct{ err error }
 
 func (d invalidDeadLetter) decide(context.Context, Record, error) error {
-	return fmt.Errorf("DeadLetter: %w", d.err)
+	return errors.New("DeadLetter: " + strings.TrimPrefix(d.err.Error(), "kloop: "))
 }
 
 // checkDeadLetter lets Run refuse a DeadLetter with bad arguments before it reads a
