@@ -128,7 +128,7 @@ func (p *pool) hungReason() string {
 	var longest *worker
 	now := p.now()
 	for _, w := range p.workers.all {
-		if w.partition != nil && p.hangs(w, now) && (longest == nil || w.since < longest.since) {
+		if w.partition != nil && p.hangs(w, now) && w.startedBefore(longest) {
 			longest = w
 		}
 	}

@@ -102,7 +102,7 @@ func (p *pool) watchWorkers(now time.Duration) {
 		if p.hangs(w, now) && !w.warned {
 			w.warned = true
 			hung++
-			if first == nil || w.since < first.since {
+			if w.startedBefore(first) {
 				first = w
 			}
 		}

@@ -1,6 +1,7 @@
 package appthread
 
 import (
+	"cmp"
 	"log/slog"
 	"runtime/debug"
 	"sync"
@@ -47,6 +48,11 @@ func (w *worker) interrupt() int { return int(w.position.Or(interrupted) &^ inte
 
 // current returns the entry that is in the handler.
 func (w *worker) current() *entry { return &w.claim.Entries[w.position.Load()&^interrupted] }
+
+// startedBefore reports whether w's handler has run for longer than other's, which may be nil.
+func (w *worker) startedBefore(other *worker) bool {
+	return other == nil || cmp.Or(cmp.Compare(w.since, other.since), cmp.Compare(w.current().Offset, other.current().Offset)) < 0
+}
 
 func (p *pool) addWorker() *worker {
 	w := &worker{}

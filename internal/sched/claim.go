@@ -50,8 +50,13 @@ func (s *Scheduler[T]) Next(c *Claim[T], now time.Duration) bool {
 	}
 	p := q.partition
 	q.claimed = s.claimSize(q, now)
-	if s.cfg.Order != ByPartition {
+	switch {
+	case s.cfg.Order != ByPartition:
 		p.begun = max(p.begun, q.first().Offset+1)
+	case s.cfg.BatchSize > 0:
+		for i := range q.claimed {
+			q.records()[i].Due = now // a batch that is interrupted does not linger again
+		}
 	}
 	p.running++
 	s.running++

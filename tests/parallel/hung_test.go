@@ -102,7 +102,7 @@ func TestARecordThatKeepsFailingShowsInStatusAndInAQuietLog(t *testing.T) {
 			}
 			return nil
 		}, kloop.WithWorkers(4), unordered, kloop.WithRetry(1000, time.Second, time.Second))
-		time.Sleep(2 * time.Minute)
+		time.Sleep(100 * time.Second)
 		got := status(e, c)
 		require.True(t, got.Ready, got.Reason)
 		var failure *kloop.PartitionError
