@@ -57,6 +57,7 @@ linters:
             - "${base-path}/saramacompat/**"
             - "${base-path}/kloopotel/**"
             - "${base-path}/klooptest/**"
+            - "${base-path}/kloopsql/**"
           list-mode: lax
           allow:
             # It knows nothing of kloop.

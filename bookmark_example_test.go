@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log"
 
 	"github.com/kloop/kloop"
 )
@@ -13,6 +14,7 @@ import (
 type memoryStore struct {
 	bookmarks map[kloop.TopicPartition]kloop.Bookmark
 	results   []string
+	whenFull  func()
 }
 
 // Load returns a partition's bookmark, which is zero if it has none.
@@ -27,8 +29,11 @@ func (s *memoryStore) Write(_ context.Context, tp kloop.TopicPartition, old, nex
 	}
 	s.bookmarks[tp] = next
 	s.results = append(s.results, string(result))
-	if len(s.results) == 1 {
+	switch len(s.results) {
+	case 1:
 		return errors.New("the connection was cut")
+	case 3:
+		s.whenFull()
 	}
 	return nil
 }
@@ -37,7 +42,7 @@ func (s *memoryStore) Write(_ context.Context, tp kloop.TopicPartition, old, nex
 func ExampleAtBookmark() {
 	ctx, c, stop := billing()
 	defer stop()
-	store := &memoryStore{bookmarks: map[kloop.TopicPartition]kloop.Bookmark{}}
+	store := &memoryStore{bookmarks: map[kloop.TopicPartition]kloop.Bookmark{}, whenFull: func() { check(c.Close()) }}
 	check(copyToStore(ctx, c, store))
 	fmt.Println(store.results)
 	// Output: [tea milk bread]
@@ -67,15 +72,15 @@ func copyToStore(ctx context.Context, c *kloop.Consumer, store *memoryStore) err
 			return err
 		}
 		tp := rec.TopicPartition()
-		if store.Write(ctx, tp, known[tp], rec.Bookmark(), rec.Value) == nil {
-			known[tp] = rec.Bookmark()
-			_ = c.Mark(rec) // for lag tools only
-		} else if err := resume(ctx, []kloop.TopicPartition{tp}); err != nil {
-			return err
+		if err := store.Write(ctx, tp, known[tp], rec.Bookmark(), rec.Value); err != nil {
+			log.Printf("%v: %v; resuming from the store", tp, err)
+			if err := resume(ctx, []kloop.TopicPartition{tp}); err != nil {
+				return err
+			}
+			continue
 		}
-		if rec.Offset == 2 { // the example's last record
-			break
-		}
+		known[tp] = rec.Bookmark()
+		_ = c.Mark(rec) // only for lag tools
 	}
 	return nil
 }

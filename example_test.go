@@ -165,16 +165,16 @@ func ExampleConsumer_Drain() {
 	// committed 3
 }
 
-// Offsets are kept outside Kafka, beside the results.
+// OnAssigned runs before anything is fetched, so it can choose where reading starts.
 func ExampleConsumer_Seek() {
 	ctx, c, stop := billing()
 	defer stop()
-	stored := map[kloop.TopicPartition]int64{{Topic: "orders", Partition: 0}: 2}
+	start := map[kloop.TopicPartition]int64{{Topic: "orders", Partition: 0}: 2}
 
 	sub, err := c.Subscribe(ctx, []string{"orders"}, kloop.WithListener(kloop.Listener{
 		OnAssigned: func(ctx context.Context, tps []kloop.TopicPartition) (err error) {
 			for _, tp := range tps {
-				err = errors.Join(err, c.Seek(ctx, tp, kloop.AtOffset(stored[tp])))
+				err = errors.Join(err, c.Seek(ctx, tp, kloop.AtOffset(start[tp])))
 			}
 			return err
 		},
