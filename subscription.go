@@ -29,14 +29,26 @@ type Subscription struct {
 // Under [iter.Pull2] the loop holds its record between calls of next. Call stop
 // before Close, or Close waits for the record until its deadline.
 func (s *Subscription) Records(ctx context.Context) iter.Seq2[Record, error] {
-	return func(yield func(Record, error) bool) {
-		if err := s.check(ctx); err != nil {
-			yield(Record{}, err)
+	return func(yield func(Record, error) bool) { s.records(ctx, yield) }
+}
+
+func (s *Subscription) records(ctx context.Context, yield func(Record, error) bool) {
+	fail := func(err error) bool { return yield(Record{}, export(err)) }
+	if err := s.check(ctx); err != nil {
+		fail(err)
+		return
+	}
+	var rec Record
+	loop, err := s.sub.Records(ctx, importRecord(&rec), fail)
+	if err != nil {
+		fail(err)
+		return
+	}
+	defer loop.Exit()
+	for loop.Next() {
+		if !yield(rec, nil) {
 			return
 		}
-		s.sub.Records(ctx,
-			func(rec *appthread.Record) bool { return yield(*exportRecord(rec), nil) },
-			func(err error) bool { return yield(Record{}, export(err)) })
 	}
 }
 

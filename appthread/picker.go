@@ -3,19 +3,27 @@ package appthread
 import (
 	"cmp"
 	"container/heap"
+	"time"
 
 	"github.com/kloop/kloop/internal/lease"
 )
 
-// turnRecords is how many records a partition delivers before the next one's turn.
-const turnRecords = 64
+// A turn is as many records as the reader takes in turnTime, within these bounds.
+// Longer turns for a fast reader keep nobody waiting, and save it cache misses.
+const (
+	turnTime         = 4 * time.Millisecond
+	minTurn, maxTurn = 64, 8192
+	// timedRecords is how many records the reader's speed is measured over. It
+	// is more than a Poll returns, so the time includes the application's work.
+	timedRecords = 1024
+)
 
 // priority is a partition's claim on the reader. Lower goes first.
 type priority uint8
 
 const (
 	priorityPutBack     priority = iota // it has records that were put back
-	priorityQuiet                       // what it has fits in one turn
+	priorityQuiet                       // what it has fits in the shortest turn
 	priorityInterrupted                 // it must finish a batch that a quiet one broke into
 	priorityWoken                       // it was idle, and has more than one turn
 	priorityBusy
@@ -40,6 +48,11 @@ type picker struct {
 	arrivals uint64
 	// share is how many records a partition has had if it has always been busy.
 	share float64
+
+	// The reader has taken timed records since timedFrom.
+	timed      int
+	timedFrom  time.Time
+	inTurnTime int // how many it last took in turnTime
 }
 
 // add puts a partition in line, with the number of offsets that it has waiting.
@@ -49,9 +62,9 @@ func (p *picker) add(ls *lease.Progress, waiting int64, wasIdle bool) {
 	if wasIdle {
 		cursor.Served = max(cursor.Served, share)
 	}
-	withinShare := cursor.Served < share+turnRecords
+	withinShare := cursor.Served < share+minTurn
 	switch {
-	case withinShare && waiting <= turnRecords:
+	case withinShare && waiting <= minTurn:
 		p.addAs(ls, priorityQuiet, waiting)
 	case withinShare && wasIdle:
 		p.addAs(ls, priorityWoken, 0)
@@ -90,10 +103,22 @@ func (p *picker) hasQuietWithin(offsets int64) bool {
 
 // charge counts records that a partition has delivered in its turn.
 func (p *picker) charge(turn place, records int) {
+	p.timed += records
 	turn.lease.Cursor.Served += int64(records)
 	if turn.priority > priorityQuiet {
 		p.share += float64(records) / float64(len(p.line)+1)
 	}
+}
+
+// turnLength returns how many records the next turn may deliver.
+func (p *picker) turnLength() int {
+	if p.timed >= timedRecords {
+		now := time.Now()
+		perRecord := max(now.Sub(p.timedFrom)/time.Duration(p.timed), 1)
+		p.inTurnTime = int(turnTime / perRecord)
+		p.timed, p.timedFrom = 0, now
+	}
+	return min(max(p.inTurnTime, minTurn), maxTurn)
 }
 
 // line is a heap. Places go in and out through the slice, not through Push and

@@ -42,7 +42,8 @@ func (s *Subscription) Poll(ctx context.Context) ([]Record, error) {
 	}
 }
 
-// Batches is the loop behind the root package's Batches; see Records.
+// Batches is the loop behind the root package's Batches. yield gets each batch and
+// fail each error; either ends the loop by returning false.
 func (s *Subscription) Batches(ctx context.Context, size int, linger time.Duration, yield func([]Record) bool, fail func(error) bool) {
 	r, err := s.enter(ctx)
 	if err != nil {

@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/kloop/kloop/events"
-	"github.com/kloop/kloop/internal/await"
 	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/feed"
 	"github.com/kloop/kloop/internal/goroutine"
@@ -88,7 +87,7 @@ func (r *reader) exit() {
 
 // interrupted reports whether handleControl has work. It is called for each record.
 func (r *reader) interrupted() bool {
-	return r.feed.HasControlEvent() || r.source.err != nil || r.done != nil && await.IsClosed(r.done)
+	return r.feed.HasControlEvent() || r.source.err != nil || r.ctx.Err() != nil
 }
 
 // handleControl runs the callbacks that are due and says how to go on. An error that

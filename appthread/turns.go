@@ -89,7 +89,7 @@ func (s *source) startTurn(next place) bool {
 		s.parked.remove(s.chunk)
 	}
 	s.turn = readTurn{place: next}
-	s.turn.allow(turnRecords)
+	s.turn.allow(s.picker.turnLength())
 	if next.priority == priorityInterrupted && s.chunk != nil {
 		s.readToBatchEnd()
 	}
