@@ -14,6 +14,9 @@ import (
 	"github.com/kloop/kloop/internal/shareloop"
 )
 
+// shareFetchBytes is the most that a share fetch asks for, unless an option says otherwise.
+const shareFetchBytes = 8 << 20
+
 // Why an option has no meaning in a share group.
 const (
 	noOffsets   = "it has no offsets to commit"
@@ -43,7 +46,7 @@ func configureShare(brokers []string, opts []Option) (shareapp.Config, shareloop
 			Seeds: loop.Seeds, Wire: loop.Wire,
 			Share: share.Config{
 				Identity: share.Identity{Group: member.Group, MemberID: member.MemberID, Rack: member.Rack},
-				MaxWait:  fetch.MaxWait, MinBytes: fetch.MinBytes, MaxBytes: min(fetch.MaxBytes, fetch.Budget),
+				MaxWait:  fetch.MaxWait, MinBytes: fetch.MinBytes, MaxBytes: min(cmp.Or(fetch.MaxBytes, shareFetchBytes), fetch.Budget),
 				MaxHold: loop.MaxPollInterval,
 			},
 			Budget: fetch.Budget, MaxBatch: caller.MaxBatch,

@@ -74,8 +74,7 @@ func (ss *Sessions) planFetches(now time.Time, want Want) []*Request {
 
 	var next []*session
 	for _, s := range ss.sessions {
-		tooSoon := someHaveRecords && !s.hasRecords && now.Before(s.probeAt())
-		if s.free(now) && s.canFetch(now) && !tooSoon {
+		if s.free(now) && s.canFetch(now) && !s.tooSoon(now, someHaveRecords) {
 			next = append(next, s)
 		}
 	}

@@ -100,7 +100,7 @@ func (ss *Sessions) fetch(now time.Time, s *session, records int, wait time.Dura
 	s.members = members
 
 	ss.fetches++
-	s.lastFetch, s.fetchedAt = ss.fetches, now
+	s.lastFetch, s.fetchedAt, s.restUntil = ss.fetches, now, now.Add(min(wait, probeEvery)/2)
 	r := ss.start(now, s, req)
 	r.asked, r.Wait, r.Prompt = records, wait, s.hasRecords && wait <= heldWait
 	return r

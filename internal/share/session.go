@@ -39,6 +39,8 @@ type session struct {
 	// lastFetch is that fetch's number among all sessions, and fetchedAt when it was sent.
 	lastFetch uint64
 	fetchedAt time.Time
+	// restUntil keeps a broker that answers without waiting from being asked in a tight loop.
+	restUntil time.Time
 }
 
 func (s *session) closed() bool { return s.epoch == epochOpen && s.flight == nil }
@@ -53,6 +55,11 @@ func (s *session) advance() {
 }
 
 func (s *session) probeAt() time.Time { return s.fetchedAt.Add(probeEvery) }
+
+// tooSoon reports whether a broker that had no records should be left alone for now.
+func (s *session) tooSoon(now time.Time, othersHaveRecords bool) bool {
+	return !s.hasRecords && (now.Before(s.restUntil) || othersHaveRecords && now.Before(s.probeAt()))
+}
 
 func (s *session) overdueAt() time.Time {
 	if s.flight == nil {

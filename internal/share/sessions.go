@@ -350,6 +350,7 @@ func (ss *Sessions) Wake(alarm *backoff.Alarm) {
 		alarm.Add(ss.giveUpAt(s))
 		if s.flight == nil && !s.hasRecords {
 			alarm.Add(s.probeAt())
+			alarm.Add(s.restUntil)
 		}
 		for _, p := range s.partitions {
 			alarm.Add(p.retry.At())

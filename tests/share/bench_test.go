@@ -26,28 +26,27 @@ import (
 //	tests/with-kafka go test ./tests/share -run '^$' -bench . -benchtime 5x
 func BenchmarkSideBySide(b *testing.B) {
 	for _, w := range []workload{
-		{partitions: 1, records: 200_000, size: 100, batch: 150},
-		{partitions: 6, records: 300_000, size: 100, batch: 150},
-		{partitions: 6, records: 100_000, size: 1000, batch: 500, codec: sarama.CompressionLZ4},
+		{partitions: 1, records: 60_000, size: 100, batch: 150},
+		{partitions: 6, records: 120_000, size: 100, batch: 150},
+		{partitions: 6, records: 60_000, size: 1000, batch: 500, codec: sarama.CompressionLZ4},
 	} {
 		b.Run(fmt.Sprintf("%dp-%dB-%v", w.partitions, w.size, w.codec), func(b *testing.B) {
 			c := cluster.Real(b, cluster.Patience(10*time.Minute))
 			topic := w.fill(c)
-			totals := make([]meter, len(clients))
-			for b.Loop() {
-				for i, client := range clients {
-					m := &meter{want: int64(w.records)}
-					client.drain(b, c, c.ShareGroup(), topic, m)
-					totals[i].wall += m.wall
-					totals[i].cpu += m.cpu
-				}
+			for _, client := range clients {
+				b.Run(client.name, func(b *testing.B) {
+					var wall, cpu time.Duration
+					for b.Loop() {
+						m := &meter{want: int64(w.records)}
+						client.drain(b, c, c.ShareGroup(), topic, m)
+						wall, cpu = wall+m.wall, cpu+m.cpu
+					}
+					records := float64(b.N * w.records)
+					b.ReportMetric(records/wall.Seconds(), "records/s")
+					b.ReportMetric(float64(cpu)/records, "cpu-ns/record")
+					b.ReportMetric(0, "ns/op")
+				})
 			}
-			records := float64(b.N * w.records)
-			for i, client := range clients {
-				b.ReportMetric(records/totals[i].wall.Seconds(), client.name+"-records/s")
-				b.ReportMetric(float64(totals[i].cpu)/records, client.name+"-cpu-ns/record")
-			}
-			b.ReportMetric(0, "ns/op")
 		})
 	}
 }

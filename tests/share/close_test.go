@@ -40,6 +40,7 @@ func TestCloseLetsRunningHandlersFinishReleasesTheRestAndLeaves(t *testing.T) {
 		require.Empty(t, started)
 
 		acks := cluster.Sent[*kmsg.ShareAcknowledgeRequest](link.Requests())
+		require.Positive(t, cluster.Sent[*kmsg.ShareFetchRequest](link.Requests())[0].MaxBytes, "which kfake ignores")
 		require.EqualValues(t, -1, acks[len(acks)-1].ShareSessionEpoch)
 		require.Zero(t, e.ShareMembers(e.group))
 		require.Equal(t, map[int64]int{1: 2, 2: 1, 3: 1}, e.remaining())
