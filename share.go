@@ -110,7 +110,8 @@ func (c *ShareConsumer) Run(ctx context.Context, handle func(context.Context, Re
 // Poll waits for records and returns up to [WithMaxPollRecords] of them, or an
 // error, never both. It accepts nothing, now or at the next call. Each record stays
 // locked until it is accepted, released or rejected, or [WithMaxPollInterval] has
-// passed. After Close it returns [ErrClosed].
+// passed. Records are acquired ahead of a call only while the application
+// acknowledges thousands a second. After Close it returns [ErrClosed].
 func (c *ShareConsumer) Poll(ctx context.Context) ([]Record, error) {
 	if err := c.check(ctx); err != nil {
 		return nil, err

@@ -13,6 +13,9 @@ const (
 	// maxSpare bounds that work in records. By default a broker locks 2,000
 	// records of a partition for the whole group.
 	maxSpare = 4000
+	// bulkFrom is how many spare records show an application so fast that it can take
+	// whole batches, which costs a broker far less. Only then is Poll served ahead.
+	bulkFrom = 1000
 	// atRisk is the delivery from which a record is never acquired ahead. Each
 	// restart that finds it waiting would cost another, and by default it has five.
 	atRisk = 3
@@ -106,7 +109,11 @@ func (d *Demand) spare(now time.Time, workers int) int {
 // Want returns how many more records the application's side can take.
 func (d *Demand) Want(now time.Time, load Load) Want {
 	if load.Workers == 0 {
-		return Want{Records: max(load.Idle-load.Ready, 0)}
+		spare := d.spare(now, 1)
+		if spare < bulkFrom {
+			spare = 0
+		}
+		return Want{Records: max(load.Idle+spare-load.Ready, 0), Spare: spare}
 	}
 	spare := d.spare(now, load.Workers)
 	// A record that waits holds no worker, so others may pass it, but only so many

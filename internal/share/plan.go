@@ -16,9 +16,6 @@ const (
 
 	// worthFetching is how many records are worth a request, however many are spare.
 	worthFetching = 500
-	// wholeBatchesFrom is how many spare records show handlers so fast that they can
-	// take what is left of the last batch, too. That saves fetching the batch again.
-	wholeBatchesFrom = 1000
 )
 
 // Next returns the requests that are due.
@@ -72,27 +69,24 @@ func (ss *Sessions) planFetches(now time.Time, want Want) []*Request {
 		return nil
 	}
 
-	var next []*session
-	for _, s := range ss.sessions {
-		if s.free(now) && s.canFetch(now) && !s.tooSoon(now, someHaveRecords) {
-			next = append(next, s)
-		}
-	}
+	next := slices.DeleteFunc(slices.Clone(ss.sessions), func(s *session) bool { return !s.free(now) || !s.canFetch(now) })
+	takeTurns := records < len(next)
+	next = slices.DeleteFunc(next, func(s *session) bool { return s.tooSoon(now, someHaveRecords) })
 	slices.SortStableFunc(next, func(a, b *session) int { return cmp.Compare(a.lastFetch, b.lastFetch) })
 
 	wait := min(max(now.Sub(ss.activeAt)/2, minWait), maxWait, ss.lockTime/4, ss.cfg.MaxWait)
 	switch {
 	case brokers > 1 && someHaveRecords:
 		wait = 0 // a broker without records must not sit on what another could fill
-	case records < len(next):
-		wait /= time.Duration(brokers) // they take turns, and a round is one wait long
+	case takeTurns:
+		wait /= time.Duration(brokers) // a round is one wait long
 	}
 	next = next[:min(len(next), records)]
 	reqs := make([]*Request, len(next))
 	for i, s := range next {
 		share := (records + len(next) - i - 1) / (len(next) - i)
 		records -= share
-		reqs[i] = ss.fetch(now, s, share, wait, want.Spare >= wholeBatchesFrom)
+		reqs[i] = ss.fetch(now, s, share, wait, want.Spare >= bulkFrom)
 	}
 	return reqs
 }

@@ -16,9 +16,14 @@ import (
 	"github.com/kloop/kloop/internal/shareloop"
 )
 
-// maxQueued is how long a record that was acquired ahead waits for Run's workers,
-// which have slowed down, before it is released for another member.
-const maxQueued = 2 * time.Second
+const (
+	// maxQueued is how long a record that was acquired ahead waits for a reader that
+	// has slowed down, before it is released for another member.
+	maxQueued = 2 * time.Second
+	// lateStart is how long after its arrival a record must start for the loop to
+	// be told, so that the max poll interval counts from then.
+	lateStart = 50 * time.Millisecond
+)
 
 var errNoTopics = errors.New("kloop: the consumer has no topics; call Subscribe first")
 
@@ -54,6 +59,9 @@ type poll struct {
 	changed await.Signal
 	// holder has the records of the last call, until the next one. It is 0 for nobody.
 	holder goroutine.ID
+	// settled counts the records that have been acknowledged since that call returned.
+	returned time.Time
+	settled  int
 }
 
 func (b *inbox) wakeLoop() { b.port.Post(shareloop.Wake{}) }
@@ -127,22 +135,29 @@ func (b *inbox) Deliver(now time.Time, recs []appthread.Record) {
 }
 
 // Lose implements shareloop.Reader.
-func (b *inbox) Lose(spans []share.Span) { b.withdraw(spans, fault.ErrLockLost) }
-
-// Settle implements shareloop.Reader.
-func (b *inbox) Settle(spans []share.Span) { b.withdraw(spans, nil) }
-
-// withdraw makes the reader forget records. A cause ends their handlers' contexts.
-func (b *inbox) withdraw(spans []share.Span, cause error) {
+func (b *inbox) Lose(spans []share.Span) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	match := func(rec *appthread.Record) bool { return slices.ContainsFunc(spans, shareloop.SpanOf(rec).Overlaps) }
-	if cause != nil { // the application cannot have settled a record that it never had
-		b.queue.remove(time.Time{}, match)
+	b.queue.remove(time.Time{}, within(spans))
+	if b.run != nil {
+		b.run.withdraw(within(spans), fault.ErrLockLost)
+	}
+}
+
+// Settle implements shareloop.Reader.
+func (b *inbox) Settle(spans []share.Span) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, span := range spans {
+		b.poll.settled += span.Len()
 	}
 	if b.run != nil {
-		b.run.withdraw(match, cause)
+		b.run.withdraw(within(spans), nil)
 	}
+}
+
+func within(spans []share.Span) func(*appthread.Record) bool {
+	return func(rec *appthread.Record) bool { return slices.ContainsFunc(spans, shareloop.SpanOf(rec).Overlaps) }
 }
 
 // SetTopics implements shareloop.Reader.
@@ -208,15 +223,15 @@ func (b *inbox) Collect(now time.Time) shareloop.Report {
 	return report
 }
 
-// releaseSurplus gives up the records that a run has left waiting for too long,
-// and returns when the next one will have. While the run lasts it keeps those that
-// have been delivered before, so that waiting costs a record one delivery at most.
+// releaseSurplus gives up the records that were acquired ahead and have waited for
+// too long, and returns when the next one will have. Unless a run has ended, it keeps
+// those that were delivered before, so that waiting costs a record one delivery at most.
 func (b *inbox) releaseSurplus(now time.Time) time.Time {
-	if !b.ran {
+	if !b.ran && b.queue.len <= b.pollRecords {
 		return time.Time{}
 	}
-	working := b.run != nil && !b.run.stopped
-	b.releaseQueued(now.Add(-maxQueued), func(rec *appthread.Record) bool { return !working || rec.Deliveries() == 1 })
+	runEnded := b.ran && (b.run == nil || b.run.stopped)
+	b.releaseQueued(now.Add(-maxQueued), func(rec *appthread.Record) bool { return runEnded || rec.Deliveries() == 1 })
 	for _, c := range b.queue.chunks {
 		if at := c.arrived.Add(maxQueued); at.After(now) {
 			return at

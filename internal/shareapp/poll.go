@@ -2,6 +2,7 @@ package shareapp
 
 import (
 	"context"
+	"time"
 
 	"github.com/kloop/kloop/appthread"
 	"github.com/kloop/kloop/internal/fault"
@@ -9,7 +10,7 @@ import (
 	"github.com/kloop/kloop/internal/shareloop"
 )
 
-// Poll waits for records. The loop acquires them only while a call is waiting.
+// Poll waits for records.
 func (c *Client) Poll(ctx context.Context) ([]appthread.Record, error) {
 	if err := c.admit(ctx); err != nil {
 		return nil, err
@@ -20,9 +21,12 @@ func (c *Client) Poll(ctx context.Context) ([]appthread.Record, error) {
 	if b.run != nil || b.poll.waiting {
 		return nil, fault.ErrBusy
 	}
+	if b.poll.holder != 0 && b.poll.settled > 0 {
+		b.news.progress.Finished += b.poll.settled
+		b.news.progress.Busy += time.Since(b.poll.returned)
+	}
 	b.poll.waiting, b.poll.holder, b.ran = true, 0, false
 	defer func() { b.poll.waiting = false }()
-	b.wakeLoop()
 	for {
 		if b.closed {
 			return nil, fault.ErrClosed
@@ -31,9 +35,9 @@ func (c *Client) Poll(ctx context.Context) ([]appthread.Record, error) {
 			return nil, err
 		}
 		if b.queue.len > 0 {
-			b.poll.holder = caller
-			return b.takePolled(), nil
+			return b.takePolled(caller), nil
 		}
+		b.wakeLoop()
 		changed := b.poll.changed.Next()
 		b.mu.Unlock()
 		select {
@@ -47,15 +51,21 @@ func (c *Client) Poll(ctx context.Context) ([]appthread.Record, error) {
 	}
 }
 
-func (b *inbox) takePolled() []appthread.Record {
+func (b *inbox) takePolled(caller goroutine.ID) []appthread.Record {
+	b.poll.holder, b.poll.returned, b.poll.settled = caller, time.Now(), 0
+	late := b.poll.returned.Sub(b.queue.chunks[0].arrived) > lateStart
 	recs := b.queue.take(b.pollRecords)
 	for len(recs) < b.pollRecords && b.queue.len > 0 {
 		recs = append(recs, b.queue.take(b.pollRecords-len(recs))...)
 	}
-	for i := range recs {
-		b.news.started = appendSpan(b.news.started, shareloop.SpanOf(&recs[i]))
-	}
 	b.news.progress.Started += len(recs)
-	b.wakeLoop()
+	if late {
+		for i := range recs {
+			b.news.started = appendSpan(b.news.started, shareloop.SpanOf(&recs[i]))
+		}
+	}
+	if late || b.queue.len < b.wakeAt {
+		b.wakeLoop()
+	}
 	return recs
 }

@@ -19,9 +19,6 @@ const (
 	firstHold = time.Second
 	// maxDoublings is reached only beyond the highest delivery limit that Kafka allows.
 	maxDoublings = 10
-	// lateStart is how long after its arrival a record must start for the loop to
-	// be told, so that the max poll interval counts from then.
-	lateStart = 50 * time.Millisecond
 )
 
 // worker handles one record at a time. The inbox's mutex guards its fields, and

@@ -156,3 +156,20 @@ func TestAnAcknowledgementDoesNotWaitLongBehindAnIdleFetch(t *testing.T) {
 		require.LessOrEqual(t, time.Since(begun), 100*time.Millisecond)
 	})
 }
+
+func TestAFastPollLoopIsServedAheadUntilItSlowsDown(t *testing.T) {
+	runFake(t, 1, func(t *testing.T, e *env) {
+		e.Fill(e.topic, 5000)
+		c, polled := e.member(), 0
+		for polled < 2000 {
+			recs := e.poll(c, 1)
+			require.NoError(t, c.Accept(recs...))
+			polled += len(recs)
+		}
+		e.Await("records to be acquired ahead", func() bool { return e.status(c).Held > 500 })
+		time.Sleep(3 * time.Second)
+		require.LessOrEqual(t, e.status(c).Held, 500)
+		require.NoError(t, c.Close())
+		require.Len(t, e.remaining(), 5000-polled)
+	})
+}
