@@ -15,6 +15,9 @@ import (
 	"github.com/kloop/kloop"
 )
 
+// batchSize is the most records that a session takes from kloop at a time.
+const batchSize = 500
+
 // session is a sarama.ConsumerGroupSession: one call of Consume.
 type session struct {
 	group    *group
@@ -40,6 +43,9 @@ type session struct {
 
 	mu     sync.RWMutex
 	claims map[kloop.TopicPartition]*claim
+	// recent caches claims by partition number, since each mark has to find its claim.
+	// It is written under mu, and read without.
+	recent [64]atomic.Pointer[claim]
 }
 
 func newSession(ctx context.Context, m *member, status kloop.Status, handler sarama.ConsumerGroupHandler) (*session, error) {
@@ -110,18 +116,26 @@ func (s *session) detach() {
 // deliver hands records to the claims until the session ends.
 func (s *session) deliver() {
 	for s.ctx.Err() == nil {
-		recs, err := s.member.sub.Poll(s.ctx)
-		if err == nil {
-			s.dispatch(recs)
-			continue
+		for recs, err := range s.member.sub.Batches(s.ctx, batchSize, 0) {
+			switch {
+			case s.ctx.Err() != nil:
+				return
+			case err == nil:
+				s.dispatch(recs)
+			default:
+				s.readFailed(err)
+			}
 		}
-		if s.ctx.Err() != nil {
-			return
+		if s.ctx.Err() == nil {
+			s.endIfFailed() // the loop also ends without an error, when the member is closed
 		}
-		ended := s.endIfFailed()
-		if !ended {
-			s.group.errors.report(err)
-		}
+	}
+}
+
+func (s *session) readFailed(err error) {
+	ended := s.endIfFailed()
+	if !ended {
+		s.group.errors.report(err)
 	}
 }
 
@@ -214,6 +228,7 @@ func (s *session) revokeClaims(ctx context.Context, tps []kloop.TopicPartition, 
 		defer s.mu.Unlock()
 		for _, c := range revoked {
 			delete(s.claims, c.tp)
+			s.cacheSlot(c.tp).Store(nil)
 			delete(s.group.starts.chosen, c.tp)
 		}
 	})
@@ -266,9 +281,19 @@ func (s *session) handleGap(gap kloop.Gap) error {
 }
 
 func (s *session) claim(tp kloop.TopicPartition) *claim {
+	slot := s.cacheSlot(tp)
+	if c := slot.Load(); c != nil && c.tp == tp {
+		return c
+	}
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	return s.claims[tp]
+	c := s.claims[tp]
+	slot.Store(c)
+	return c
+}
+
+func (s *session) cacheSlot(tp kloop.TopicPartition) *atomic.Pointer[claim] {
+	return &s.recent[uint(tp.Partition)%uint(len(s.recent))]
 }
 
 func (s *session) allClaims() []*claim {
