@@ -66,6 +66,10 @@ type PartitionStatus struct {
 	// Err is the failure that the partition is retrying, if any: that of a request, or
 	// else of the oldest record that Run tries again.
 	Err error
+	// Behind is the age, by its timestamp, of the oldest record that is not done, and 0
+	// when there is none. Without a Blocker it is an estimate, from the timestamp of a
+	// record shortly before, or from when the broker first told of the record.
+	Behind time.Duration
 	// Blocker is the oldest record that is not done, while it is in a handler or
 	// waits for one under Run or RunBatches. Otherwise it is nil.
 	Blocker *Blocker
@@ -84,7 +88,7 @@ type Blocker struct {
 	Err error
 }
 
-// String gives every field on one line.
+// String gives the offsets, the gate and the error on one line.
 func (p PartitionStatus) String() string {
 	return fmt.Sprintf("{%v position=%d done=%d committed=%d end=%d lag=%d in-flight=%d oldest=%d gate=%q err=%v}",
 		p.TopicPartition, p.Position, p.Done, p.Committed, p.End, p.Lag, p.InFlight, p.Oldest, p.Gate, p.Err)
@@ -161,7 +165,7 @@ func exportPartitionStatus(p events.PartitionStatus) PartitionStatus {
 		blocker.Err = statusError(blocker.Err)
 	}
 	return PartitionStatus{
-		TopicPartition: TopicPartition(p.TopicPartition), Blocker: blocker,
+		TopicPartition: TopicPartition(p.TopicPartition), Behind: p.Behind, Blocker: blocker,
 		Position: p.Position, Done: p.Done, Committed: p.Committed, End: p.End, Lag: p.Lag,
 		InFlight: p.InFlight, Oldest: p.Oldest, Gate: Gate(p.Gate.String()), Err: statusError(p.Err),
 	}

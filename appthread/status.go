@@ -79,6 +79,9 @@ func (p *pool) describe(status *events.Status) {
 			s.Err = h.rec.lease.Fault(h.rec.Offset, h.Err)
 		}
 		s.Blocker = p.blocker(oldest.any)
+		if s.Blocker != nil && !s.Blocker.Timestamp.IsZero() {
+			s.Behind = max(time.Since(s.Blocker.Timestamp), 0)
+		}
 	}
 }
 

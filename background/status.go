@@ -61,6 +61,9 @@ func (s status) partition(p *partition) events.PartitionStatus {
 			from = min(from, progress.Oldest)
 		}
 		out.Lag = max(out.End-from, 0)
+		if out.Lag > 0 {
+			out.Behind = s.ageAt(p, from)
+		}
 	}
 	switch {
 	case p.revocation != nil:
@@ -73,6 +76,15 @@ func (s status) partition(p *partition) events.PartitionStatus {
 		out.Gate = kafka.GateBackPressure
 	}
 	return out
+}
+
+// ageAt estimates the age of the record at an offset.
+func (s status) ageAt(p *partition, offset int64) time.Duration {
+	sample := p.lease.SampleAt(offset)
+	if sample.Time.IsZero() {
+		return 0
+	}
+	return max(s.now.Sub(sample.Time), 0)
 }
 
 // The next three say why the consumer is not ready, or return "".

@@ -28,8 +28,9 @@ type PartitionStatus struct {
 	kafka.TopicPartition
 	Position, Done, Committed, End, Lag, InFlight, Oldest int64
 
-	Gate kafka.Gate
-	Err  error
+	Gate   kafka.Gate
+	Err    error
+	Behind time.Duration
 	// Blocker is added by the application's side.
 	Blocker *Blocker
 }

@@ -70,6 +70,10 @@ func (b *backend) points(name string, pairs ...string) (points []point) {
 				for _, p := range data.DataPoints {
 					add(p.Attributes, p.Value, 0)
 				}
+			case metricdata.Gauge[float64]:
+				for _, p := range data.DataPoints {
+					add(p.Attributes, int64(p.Value), 0)
+				}
 			case metricdata.Gauge[int64]:
 				for _, p := range data.DataPoints {
 					add(p.Attributes, p.Value, 0)

@@ -31,6 +31,8 @@ type instruments struct {
 	records, bytes, moved, refused, gaps, skipped metric.Int64Counter
 	commits, processing, rebalances               metric.Float64Histogram
 	lag, buffered, partitions, ready              metric.Int64ObservableGauge
+	blockerOffset, blockerAttempts                metric.Int64ObservableGauge
+	behind, blockerDuration                       metric.Float64ObservableGauge
 }
 
 func (in *instruments) create(meter metric.Meter) error {
@@ -47,6 +49,11 @@ func (in *instruments) create(meter metric.Meter) error {
 	}
 	gauge := func(name, unit, description string) metric.Int64ObservableGauge {
 		instrument, err := meter.Int64ObservableGauge(name, metric.WithUnit(unit), metric.WithDescription(description))
+		errs = append(errs, err)
+		return instrument
+	}
+	secondsGauge := func(name, description string) metric.Float64ObservableGauge {
+		instrument, err := meter.Float64ObservableGauge(name, metric.WithUnit("s"), metric.WithDescription(description))
 		errs = append(errs, err)
 		return instrument
 	}
@@ -71,6 +78,11 @@ func (in *instruments) create(meter metric.Meter) error {
 		buffered:   gauge("kloop.buffer.usage", "By", "Fetched data that counts against the buffer budget."),
 		partitions: gauge("kloop.partitions", "{partition}", "Partitions that the consumer owns."),
 		ready:      gauge("kloop.ready", "{consumer}", "1 if the consumer's status is ready, else 0."),
+
+		behind:          secondsGauge("kloop.behind", "Age of the partition's oldest record that is not done."),
+		blockerDuration: secondsGauge("kloop.blocker.duration", "Time for which Run has been trying or holding that record."),
+		blockerAttempts: gauge("kloop.blocker.attempts", "{attempt}", "Calls of the handler for that record."),
+		blockerOffset:   gauge("kloop.blocker.offset", "{offset}", "Offset of that record."),
 	}
 	return errors.Join(errs...)
 }
@@ -109,7 +121,7 @@ func (t *Telemetry) Hooks() kloop.Hooks {
 	}
 }
 
-// Observe reports lag, buffer use, the number of partitions and readiness from
+// Observe reports lag, blockers, buffer use, the number of partitions and readiness from
 // [kloop.Consumer.Status] at each collection, which costs no request. A closed
 // consumer is reported as not ready until the registration is unregistered.
 func (t *Telemetry) Observe(c *kloop.Consumer) (metric.Registration, error) {
@@ -129,14 +141,27 @@ func (t *Telemetry) Observe(c *kloop.Consumer) (metric.Registration, error) {
 		o.ObserveInt64(t.buffered, int64(status.BufferedBytes), common)
 		o.ObserveInt64(t.partitions, int64(len(status.Partitions)), common)
 		for _, p := range status.Partitions {
-			if p.Lag >= 0 {
-				o.ObserveInt64(t.lag, p.Lag, t.partitionAttributes(p.TopicPartition))
-			}
+			t.observePartition(o, p)
 		}
 		return nil
-	}, t.ready, t.buffered, t.partitions, t.lag)
+	}, t.ready, t.buffered, t.partitions, t.lag, t.behind, t.blockerDuration, t.blockerAttempts, t.blockerOffset)
 	if err != nil {
 		return nil, fmt.Errorf("kloopotel: %w", err)
 	}
 	return registration, nil
+}
+
+// observePartition leaves out a blocker's key and error, which are the application's
+// data and have no bound on their number.
+func (t *Telemetry) observePartition(o metric.Observer, p kloop.PartitionStatus) {
+	attrs := t.partitionAttributes(p.TopicPartition)
+	if p.Lag >= 0 {
+		o.ObserveInt64(t.lag, p.Lag, attrs)
+		o.ObserveFloat64(t.behind, p.Behind.Seconds(), attrs)
+	}
+	if b := p.Blocker; b != nil {
+		o.ObserveFloat64(t.blockerDuration, time.Since(b.Since).Seconds(), attrs)
+		o.ObserveInt64(t.blockerAttempts, int64(b.Attempts), attrs)
+		o.ObserveInt64(t.blockerOffset, b.Offset, attrs)
+	}
 }

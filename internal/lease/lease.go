@@ -66,6 +66,7 @@ type Lease struct {
 
 	mu            sync.Mutex
 	tracker       tracker
+	timeline      timeline
 	start, passed int64
 }
 

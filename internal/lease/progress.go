@@ -19,6 +19,8 @@ type Cursor struct {
 	LastEnd int64 // the end of the last record taken; 0 before the first
 	Served  int64 // the records counted against its share of the reader
 	InLine  bool  // it waits for a turn
+	// A record whose timestamp lies in these seconds needs no sample of its own.
+	SampledFrom, SampledTo int64
 }
 
 // Take says that the reader has taken the record that ends at end.

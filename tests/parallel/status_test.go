@@ -53,7 +53,7 @@ func TestStatusTellsPositionDoneAndCommittedApart(t *testing.T) {
 		require.NoError(t, c.Commit(e.Context(), recs[1]))
 		require.NoError(t, c.Ack(recs[2], recs[3], recs[6], recs[7]))
 		p := awaitPartition(e, c, part(topic, 0), "the end offset", func(p kloop.PartitionStatus) bool { return p.End == 20 })
-		p.Gate = kloop.GateOpen
+		p.Gate, p.Behind = kloop.GateOpen, 0
 		require.Equal(t, kloop.PartitionStatus{
 			TopicPartition: part(topic, 0),
 			Position:       10, Done: 4, Committed: 2, End: 20, Lag: 16, InFlight: 4, Oldest: 4,
