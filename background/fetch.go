@@ -87,6 +87,11 @@ func (f *fetching) apply(out fetcher.Output) {
 	for _, to := range out.Unused {
 		f.net.Drop(to)
 	}
+	for _, dial := range out.Dials {
+		f.net.IO.Send(dial.To, dial.Call, func(reply wire.Reply) {
+			f.net.onLoop(func() { f.fetcher.HandleDial(f.now, dial, reply.Err) })
+		})
+	}
 	for _, lookup := range out.Lookups {
 		f.net.Send(lookup.To, lookup.Call, func(now time.Time, reply wire.Reply) { f.fetcher.HandleLookup(now, lookup, reply) })
 	}
@@ -108,9 +113,7 @@ func (f *fetching) sendFetch(req *fetcher.Fetch) {
 			}
 		}
 		f.net.onLoop(func() {
-			if !req.Trial {
-				f.report.connection(req.To.Addr, reply.Err)
-			}
+			f.report.connection(req.To.Addr, reply.Err)
 			f.fetcher.HandleFetch(f.now, req, reply)
 			out := f.fetcher.TakeOutput()
 			reportFetch(out.Deliveries, reply.Err)

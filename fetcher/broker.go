@@ -6,7 +6,6 @@ import (
 
 	"github.com/kloop/kloop/internal/backoff"
 	"github.com/kloop/kloop/internal/flow"
-	"github.com/kloop/kloop/internal/wire"
 )
 
 const (
@@ -39,42 +38,12 @@ type broker struct {
 	recordsAt       time.Time // of the last reply with records
 }
 
-// connection carries one fetch at a time.
-type connection struct {
-	to     wire.Endpoint // with the address of the last request
-	fetch  *Fetch        // in flight
-	open   bool          // it has answered; the main one always counts as open
-	failed bool          // its last fetch got no reply
-	usedAt time.Time
-	retry  backoff.Timer
-	// emptyReplies counts the replies in a row that came early and brought nothing.
-	emptyReplies int
-}
-
 func newBroker(node int32) *broker {
 	b := &broker{node: node, link: flow.NewLink()}
 	b.main = b.newConnection(0)
 	b.main.open = true
 	return b
 }
-
-// newConnection gives each node connections of its own, since several nodes can
-// share an address and their long polls must not wait for each other.
-func (b *broker) newConnection(number int) *connection {
-	return &connection{to: wire.Endpoint{Kind: wire.ConnFetch, Index: int(b.node)*flow.MaxConnections + number}}
-}
-
-// newExtra adds an extra connection under the lowest number that is free.
-func (b *broker) newExtra() *connection {
-	conn := b.newConnection(1)
-	for slices.ContainsFunc(b.extras, func(c *connection) bool { return c.to.Index == conn.to.Index }) {
-		conn.to.Index++
-	}
-	b.extras = append(b.extras, conn)
-	return conn
-}
-
-func (c *connection) free(now time.Time) bool { return c.open && c.fetch == nil && c.retry.Due(now) }
 
 func (b *broker) throttled(now time.Time) bool { return now.Before(b.link.ThrottledUntil) }
 

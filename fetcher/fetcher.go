@@ -56,6 +56,7 @@ type Output struct {
 	Throttles []error
 	// Unused lists the connections to close.
 	Unused  []wire.Endpoint
+	Dials   []*Dial
 	Lookups []*Lookup
 	Fetches []*Fetch
 }
@@ -237,8 +238,13 @@ func (f *Fetcher) HandleLookup(now time.Time, l *Lookup, reply wire.Reply) {
 // HandleFetch takes the reply to a fetch.
 func (f *Fetcher) HandleFetch(now time.Time, req *Fetch, reply FetchReply) {
 	f.brokers.handle(now, req, reply)
-	if reply.Err == nil && reply.ThrottleMillis > 0 {
+	switch {
+	case reply.Err != nil:
+	case reply.ThrottleMillis > 0:
 		f.ends.schedule(now)
+	case req.full && len(reply.Partitions) > 0 && len(reply.Partitions) < len(req.named):
+		// The reply filled up before it had given every end. Those left out may be behind.
+		f.ends.at = now
 	}
 }
 

@@ -1,6 +1,7 @@
 package fetcher
 
 import (
+	"math"
 	"time"
 
 	"github.com/kloop/kloop/internal/flow"
@@ -52,6 +53,15 @@ func (p *Partition) lag() flow.Lag {
 		return flow.Behind
 	}
 	return flow.AtEnd
+}
+
+// bytesLeft estimates the size of the rest of the log from that of some offsets.
+func (p *Partition) bytesLeft(bytes int, offsets int64) int {
+	if p.lag() != flow.Behind {
+		return 0
+	}
+	left := float64(min(p.End, p.cursor.limit)-p.cursor.offset) * float64(bytes) / float64(offsets)
+	return int(min(math.Ceil(left), math.MaxInt32))
 }
 
 // forgetPassingFailure is for a partition that wants no records for now, so that

@@ -48,7 +48,7 @@ type received struct {
 
 func (bs *brokers) handle(now time.Time, req *Fetch, reply FetchReply) {
 	b, conn := req.broker, req.conn
-	conn.fetch, conn.usedAt, conn.open, conn.failed = nil, now, true, reply.Err != nil
+	conn.fetch, conn.usedAt, conn.failed = nil, now, reply.Err != nil
 	bs.agenda.replan = true
 	if req.grant != nil {
 		req.grant.Done()
@@ -56,7 +56,6 @@ func (bs *brokers) handle(now time.Time, req *Fetch, reply FetchReply) {
 	switch {
 	case reply.Err != nil:
 		bs.connectionFailed(now, req, reply.Err)
-	case req.Trial:
 	case reply.ErrorCode != 0:
 		bs.fetchRefused(now, req, fault.Code(reply.ErrorCode, nil))
 		bs.pace(now, req, reply, false)
@@ -116,8 +115,7 @@ func (bs *brokers) connectionFailed(now time.Time, req *Fetch, err error) {
 	if req.conn == b.main {
 		b.session.restart()
 	} else {
-		bs.closeExtra(b, req.conn)
-		b.dialAt = now.Add(extraRetry)
+		bs.extraFailed(now, b, req.conn)
 	}
 }
 
@@ -244,7 +242,7 @@ func (bs *brokers) takePartition(now time.Time, p *Partition, data *batch.Partit
 		p.clearFailure()
 		records = append(records, received{
 			Delivery{Partition: p, From: from, End: end, Data: data.Data, Aborted: data.Aborted},
-			flow.Data{Bytes: len(data.Data), Batches: span.Batches, CutOff: span.CutOff, Behind: p.lag() == flow.Behind},
+			flow.Data{Bytes: len(data.Data), Batches: span.Batches, CutOff: span.CutOff, Left: p.bytesLeft(len(data.Data), end-from)},
 		})
 	case span.Err != nil:
 		p.fail(now, span.Err, true)
@@ -320,7 +318,7 @@ func (bs *brokers) deliver(now time.Time, req *Fetch, buf *buffer.Buf, records [
 	req.broker.recordsAt = now
 	if req.grant != nil {
 		req.broker.link.Measure(len(buf.B), now.Sub(req.sent))
-	} else if took := now.Sub(req.sent) - req.Wait; took > 0 && slices.ContainsFunc(records, func(r received) bool { return r.data.Behind }) {
+	} else if took := now.Sub(req.sent) - req.Wait; took > 0 && slices.ContainsFunc(records, func(r received) bool { return r.data.Left > 0 }) {
 		req.broker.link.Measure(len(buf.B), took)
 	}
 

@@ -13,23 +13,12 @@ import (
 	"github.com/kloop/kloop/internal/wire"
 )
 
-const (
-	// extraIdle is how long an extra connection that is not wanted stays open, so
-	// that bursts of records do not cost a dial each.
-	extraIdle = 5 * time.Second
-	// extraRetry is how long no extra connection is tried after one has failed.
-	extraRetry = 10 * time.Second
-	// noSession is the session epoch of a fetch that has no session, or ends one.
-	noSession = -1
-)
+// noSession is the session epoch of a fetch that has no session, or ends one.
+const noSession = -1
 
 // Fetch is a request for records. Those in flight ask for different partitions.
 type Fetch struct {
 	Request
-	// Trial is set if it names no partition, and only opens an extra connection. Its
-	// failure is not worth a report, as the main connection can do the work.
-	Trial bool
-
 	broker *broker
 	conn   *connection
 	named  []entry
@@ -61,7 +50,7 @@ func (bs *brokers) plan(alarm *backoff.Alarm) {
 		if !b.throttled(now) {
 			bs.sendPolls(now, b)
 		}
-		bs.adjustExtras(alarm, b)
+		bs.adjustConnections(alarm, b)
 		if b.partitions > 0 {
 			alarm.Add(b.link.ThrottledUntil)
 			alarm.Add(b.main.retry.At())
@@ -105,7 +94,8 @@ func (bs *brokers) sendPolls(now time.Time, b *broker) {
 	if b.main.free(now) && b.needs[needPoll] > b.session.polledElsewhere() {
 		bs.sendOnMain(now, b, nil)
 	}
-	if conn := b.freeExtra(now); conn != nil {
+	// Partitions that the long poll has left out go with the next grant, if one is to come.
+	if conn := b.freeExtra(now); conn != nil && !b.link.Busy() {
 		if leftOut := b.leftOut(now); len(leftOut) > 0 {
 			bs.sendOnExtra(now, b, conn, nil, leftOut)
 		}
@@ -191,39 +181,6 @@ func include(req *kmsg.FetchRequest, e entry) {
 	topic.Partitions = append(topic.Partitions, part)
 }
 
-// adjustExtras opens the extra connections that are wanted, and closes the last if
-// it is idle and is not. A new one gets partitions only after it has answered a
-// trial, so that none waits for a dial, or fails because the broker takes no more.
-func (bs *brokers) adjustExtras(alarm *backoff.Alarm, b *broker) {
-	now := alarm.Now
-	wanted := b.link.WantedConnections(now)
-	if b.needs[needPoll] == 0 {
-		wanted--
-	}
-	wanted = min(max(wanted, 0), flow.MaxConnections-1)
-	for len(b.extras) < wanted && !now.Before(b.dialAt) && !b.throttled(now) {
-		conn := b.newExtra()
-		bs.send(&Fetch{Trial: true, broker: b, conn: conn, sent: now}, 0, false, false)
-	}
-	for len(b.extras) > wanted {
-		last := b.extras[len(b.extras)-1]
-		closeAt := last.usedAt.Add(extraIdle)
-		if last.fetch != nil || b.partitions > 0 && now.Before(closeAt) {
-			alarm.Add(closeAt)
-			break
-		}
-		bs.closeExtra(b, last)
-	}
-	for _, conn := range b.extras {
-		alarm.Add(conn.retry.At())
-	}
-}
-
-func (bs *brokers) closeExtra(b *broker, conn *connection) {
-	b.extras = slices.DeleteFunc(b.extras, func(c *connection) bool { return c == conn })
-	bs.agenda.out.Unused = append(bs.agenda.out.Unused, conn.to)
-}
-
 // retire reports whether a broker can be forgotten. One with a session is kept while
 // it is in the cluster, so that its next fetch ends that session. Otherwise each
 // eager rebalance would leave one more in the broker's small cache.
@@ -248,7 +205,7 @@ func (bs *brokers) closeSessions(now time.Time) (all []Request) {
 			continue
 		}
 		req := kmsg.NewPtrFetchRequest()
-		req.ReplicaID, req.SessionID, req.SessionEpoch = -1, b.session.id, noSession
+		req.ReplicaID, req.SessionID, req.SessionEpoch, req.MaxBytes = -1, b.session.id, noSession, 1
 		all = append(all, Request{wire.Call{Req: req, MinVersion: 7, MaxVersion: 17}, wire.Endpoint{Addr: addr, Kind: wire.ConnControl}})
 	}
 	return all

@@ -94,17 +94,6 @@ func (bs *brokers) route(p *Partition) {
 	}
 }
 
-// closeMoved closes the connections to addresses that their nodes no longer have.
-func (bs *brokers) closeMoved() {
-	for _, b := range bs.all {
-		for _, conn := range append([]*connection{b.main}, b.extras...) {
-			if conn.to.Addr != "" && conn.to.Addr != bs.cluster.Addr(b.node) {
-				bs.agenda.out.Unused = append(bs.agenda.out.Unused, conn.to)
-			}
-		}
-	}
-}
-
 // moveTo has the partition fetched from a node, or from none if that is -1.
 func (bs *brokers) moveTo(p *Partition, node int32) {
 	from := p.route.broker

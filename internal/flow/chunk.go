@@ -32,8 +32,8 @@ type Data struct {
 	Bytes, Batches int
 	// CutOff is the size of the incomplete batch that followed them.
 	CutOff int
-	// Behind is set if the log has more.
-	Behind bool
+	// Left is about how many more bytes the log has.
+	Left int
 }
 
 type chunk struct {
@@ -76,7 +76,8 @@ func (w *Window) Fill(now time.Time, data Data, memory *Memory) uint64 {
 			w.link.batch = w.batch
 		}
 	}
-	if data.Behind {
+	w.left = data.Left
+	if data.Left > 0 {
 		w.cutOff += (data.CutOff - w.cutOff) / 2
 		w.grow(now, data.Bytes)
 	}
@@ -105,7 +106,7 @@ func (w *Window) Drop() {
 	for _, c := range w.chunks {
 		c.charge.release()
 	}
-	w.chunks, w.buffered, w.lastStay = nil, 0, -1
+	w.chunks, w.buffered, w.left, w.lastStay = nil, 0, 0, -1
 	w.size = min(w.size, max(startBytes, w.quota.controller.cfg.PartitionBytes))
 }
 

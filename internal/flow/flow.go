@@ -147,7 +147,3 @@ func (q *Quota) limit(p priority) int {
 	sixteenths := [priorities]int{wasQuiet: 15, ranEmpty: 14, prefetch: 12}
 	return q.controller.quotaBytes() / 16 * sixteenths[p]
 }
-
-// fairBytes is an equal part for each partition that is behind. One more part is
-// left for the reply that is being read while the others are on their way.
-func (q *Quota) fairBytes() int { return q.limit(prefetch) / (q.behind + 1) }

@@ -27,9 +27,9 @@ type Link struct {
 	// ThrottledUntil is the end of the last pause that the broker asked for. The caller sets it.
 	ThrottledUntil time.Time
 
-	queues map[*Quota]*[priorities]queue
-	behind int // open windows
-	batch  int // the mean size of a batch in the last chunk
+	queues          map[*Quota]*[priorities]queue
+	behind, unknown int // open windows, by lag
+	batch           int // the mean size of a batch in the last chunk
 
 	limit int // the most that one fetch should ask for
 	// took is how long the last fetch took, and latency the last small one.
@@ -84,6 +84,9 @@ func (l *Link) WantedConnections(now time.Time) int {
 	}
 	return min(l.behind, MaxConnections)
 }
+
+// Busy reports whether a grant is in flight.
+func (l *Link) Busy() bool { return l.inFlight > 0 }
 
 // NextGrantAt spreads a link's fetches over the time that one takes. Sent together
 // they would also end together, and leave the link idle for a round trip.

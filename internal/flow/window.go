@@ -33,13 +33,15 @@ type Window struct {
 	quota *Quota
 	link  *Link // nil while it is closed
 	mode  Mode
-	// behind and starved say how the quota and the link count it.
-	behind, starved bool
+	// lag and starved say how the quota and the link count it.
+	lag     Lag
+	starved bool
 	// quiet is set from the time that it is polled at the end of its log until its next grant.
 	quiet bool
 	place place
 
 	size   int
+	left   int // about how much the log had after the last chunk
 	batch  int // the mean size of the last chunk's batches, or 0
 	cutOff int // the moving mean of the bytes that were cut off
 
@@ -73,11 +75,11 @@ func (w *Window) Open(l *Link, lag Lag) Mode {
 	if w.link != l {
 		w.place = place{}
 	}
-	w.link, w.behind = l, lag == Behind
+	w.link, w.lag = l, lag
 	switch {
 	case w.quota.exhausted || w.full():
 		w.mode, w.place = Wait, place{}
-	case w.behind:
+	case lag == Behind:
 		w.mode = CatchUp
 		w.enqueue()
 	default:
@@ -100,9 +102,13 @@ func (w *Window) count(change int) {
 		return
 	}
 	w.quota.open += change
-	if w.behind {
+	switch w.lag {
+	case Behind:
 		w.quota.behind += change
 		w.link.behind += change
+	case Unknown:
+		w.link.unknown += change
+	case AtEnd:
 	}
 	if w.starved {
 		w.quota.starved += change
@@ -112,13 +118,13 @@ func (w *Window) count(change int) {
 // full reports whether enough waits behind the chunk that is being read.
 func (w *Window) full() bool {
 	q := w.quota
-	if !w.behind && q.used > q.limit(prefetch) {
+	if w.lag != Behind && q.used > q.limit(prefetch) {
 		// Memory is short, so the polled partitions share what is kept for them.
 		if w.buffered > q.controller.quotaBytes()/8/(q.open+1) {
 			return true
 		}
 	}
-	return len(w.chunks) >= maxChunks || len(w.chunks) >= 2 && w.buffered >= min(w.size, q.fairBytes())
+	return len(w.chunks) >= maxChunks || len(w.chunks) >= 2 && w.buffered >= min(w.size, w.fairBytes())
 }
 
 // PollBytes is the most that a long poll asks for from the partition. Polls are
@@ -129,10 +135,23 @@ func (w *Window) PollBytes() int {
 	return w.wholeBatches(min(w.size, fair, q.limit(prefetch)/2))
 }
 
+// fairBytes is an equal part for each partition that is behind. One more part is left
+// for the reply that is being read while the others are on their way. Neighbours
+// whose lag is not known yet are likely to be behind too.
+func (w *Window) fairBytes() int {
+	q := w.quota
+	return q.limit(prefetch) / (q.behind + w.link.unknown*len(q.controller.links) + 1)
+}
+
 // wanted is what the partition should get in its next grant.
 func (w *Window) wanted() int {
-	fair := max(w.quota.fairBytes(), minTurnBytes)
-	return min(max(min(w.size, fair), cutOffRatio*w.cutOff), w.quota.limit(prefetch)/2)
+	fair := max(w.fairBytes(), minTurnBytes)
+	bytes := max(min(w.size, fair), cutOffRatio*w.cutOff)
+	if fair < w.size && w.left > 0 && w.left <= bytes/2*3 {
+		// The end is near. One fetch should reach it, and leave the rest of the room to others.
+		bytes = w.left + w.left/4 + w.batch
+	}
+	return min(bytes, w.quota.limit(prefetch)/2)
 }
 
 // wholeBatches rounds down to a number of batches, at least one, so that little
@@ -169,7 +188,7 @@ func (w *Window) shrink() {
 	if w.link == nil || w.lastStay < max(4*w.link.took, longStay) {
 		return
 	}
-	fair := w.quota.fairBytes()
+	fair := w.fairBytes()
 	least := max(min(startBytes, fair/2), minTurnBytes)
 	w.size = min(w.size, max(min(w.size, fair)/2, least))
 }
