@@ -97,7 +97,7 @@ func TestClassicStaticLeaderChecksItsOwnPlanOnlyIfTheBrokerMayHaveIgnoredIt(t *t
 	}
 }
 
-func TestClassicAuditIsRetriedAFewTimesBetweenHeartbeats(t *testing.T) {
+func TestClassicPlanCheckIsRetriedAFewTimesBetweenHeartbeats(t *testing.T) {
 	s := classicHeir(t, true)
 	for range 8 {
 		require.False(t, s.Settled(s.now))
@@ -109,7 +109,7 @@ func TestClassicAuditIsRetriedAFewTimesBetweenHeartbeats(t *testing.T) {
 	require.True(t, s.Settled(s.now))
 }
 
-func TestClassicAuditOutlivesAFailedSyncButNotANewGeneration(t *testing.T) {
+func TestClassicPlanCheckOutlivesAFailedSyncButNotANewGeneration(t *testing.T) {
 	for generation, due := range map[int32]bool{4: true, 5: false} {
 		s := classicStart(t, classicStatic)
 		s.follow(s.join(), 4)

@@ -17,9 +17,10 @@ import (
 const (
 	// backoffResetAfter is how long refreshes must have paused for their backoff to start over.
 	backoffResetAfter = 5 * time.Second
-	// stagger is how long a broker that is not known to work may take before the
-	// next one is asked as well.
-	stagger = time.Second
+	// stagger is how long a broker may take before the next one is asked as well.
+	// The one that gave the latest metadata gets staggerWorking.
+	stagger        = time.Second
+	staggerWorking = 10 * time.Second
 	// maxUnchanged is how many answers in a row may change nothing, while something
 	// is wrong, before the broker is suspected of being out of date.
 	maxUnchanged = 2
@@ -149,12 +150,12 @@ func (c *Cluster) nextStaggered() (addr string, at time.Time) {
 		return "", time.Time{}
 	}
 	newest := c.inFlight[len(c.inFlight)-1]
-	if newest.Addr == c.working {
-		return "", time.Time{}
-	}
 	addr = after(c.candidates(), c.asked[len(c.asked)-1])
 	if slices.Contains(c.asked, addr) {
 		return "", time.Time{}
+	}
+	if newest.Addr == c.working {
+		return addr, newest.Sent.Add(staggerWorking)
 	}
 	return addr, newest.Sent.Add(stagger)
 }

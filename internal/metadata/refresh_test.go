@@ -78,11 +78,12 @@ func TestWhileOneSeedIsSilentThoseThatFailAreAskedOnce(t *testing.T) {
 	require.Nil(t, s.Next(s.now.Add(time.Minute)))
 }
 
-func TestABrokerThatWorksMayTakeItsTime(t *testing.T) {
+func TestABrokerThatHasWorkedGetsMoreTimeAndOnlyOneOtherIsAsked(t *testing.T) {
 	s := newScript(t)
 	s.succeed(s.expect("a:1"))
 	s.RefreshNow()
-	s.expect("a:1")
+	a, b := s.expect("a:1"), s.expect("b:1")
+	require.Equal(t, staggerWorking, b.Sent.Sub(a.Sent))
 	require.Nil(t, s.Next(s.now.Add(time.Minute)))
 }
 

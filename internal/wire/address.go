@@ -67,7 +67,8 @@ func splitList(entries []string) []string {
 	var list []string
 	for _, entry := range entries {
 		for typed := range strings.SplitSeq(entry, ",") {
-			if typed = strings.TrimSpace(typed); typed != "" {
+			typed = strings.TrimSpace(typed)
+			if typed != "" {
 				list = append(list, typed)
 			}
 		}

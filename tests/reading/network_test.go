@@ -177,7 +177,7 @@ func (h *halfOpen) forget() *cluster.Link {
 	return h.links[len(h.links)-1]
 }
 
-func TestAMemberWhoseConnectionsAreHalfOpenIsBackWithinASession(t *testing.T) {
+func TestAMemberWhoseConnectionsAreHalfOpenIsBackWithinAMinute(t *testing.T) {
 	for name, holdJoin := range map[string]bool{"before the join": false, "during the join": true} {
 		t.Run(name, func(t *testing.T) {
 			aloneOnFake(t, func(t *testing.T, e *env) {
@@ -199,7 +199,8 @@ func TestAMemberWhoseConnectionsAreHalfOpenIsBackWithinASession(t *testing.T) {
 				}
 				start := time.Now()
 				e.AwaitGroup(e.GroupID, func(g cluster.Group) bool { return g.State == "Stable" && len(g.Members) == 2 })
-				require.Less(t, time.Since(start), 45*time.Second)
+				// At worst, the leader waits for metadata that it asked for after 15 s to time out.
+				require.Less(t, time.Since(start), time.Minute)
 			})
 		})
 	}
