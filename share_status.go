@@ -49,7 +49,7 @@ func (c *ShareConsumer) Status(ctx context.Context) (ShareStatus, error) {
 	}
 	status := ShareStatus{
 		Ready: s.Reason == "", Reason: s.Reason,
-		State: MemberState(s.State), MemberID: s.MemberID, Epoch: s.Epoch, Coordinator: s.Coordinator,
+		State: MemberState(s.State.String()), MemberID: s.MemberID, Epoch: s.Epoch, Coordinator: s.Coordinator,
 		LastHeartbeat: s.LastHeartbeat, LastError: statusError(s.LastError), MissingTopics: s.MissingTopics,
 	}
 	for _, p := range s.Partitions {

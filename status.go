@@ -139,7 +139,7 @@ func (c *Consumer) Status(ctx context.Context) (Status, error) {
 	}
 	status := Status{
 		Ready: s.Reason == "", Reason: s.Reason,
-		State: MemberState(s.State), Leader: s.Leader, Assignor: s.Assignor,
+		State: MemberState(s.State.String()), Leader: s.Leader, Assignor: s.Assignor,
 		MemberID: s.MemberID, Epoch: s.Epoch, Coordinator: s.Coordinator,
 		LastHeartbeat: s.LastHeartbeat, LastError: statusError(s.LastError),
 		UnreadPartitions: exportPartitions(s.UnreadPartitions),

@@ -17,11 +17,11 @@ import (
 // is not ready.
 const unhealthyAfter = 10 * time.Second
 
-// stateNames are those of the root package's MemberState.
-var stateNames = map[membership.State]string{
-	membership.StateIdle: "idle", membership.StateJoining: "joining", membership.StateReconciling: "reconciling",
-	membership.StateStable: "stable", membership.StateLeaving: "leaving", membership.StateFailed: "failed",
-	membership.StateClosed: "leaving",
+// shownStates gives the state that a status shows for each of a member's own.
+var shownStates = map[membership.State]kafka.MemberState{
+	membership.StateIdle: kafka.StateIdle, membership.StateJoining: kafka.StateJoining, membership.StateReconciling: kafka.StateReconciling,
+	membership.StateStable: kafka.StateStable, membership.StateLeaving: kafka.StateLeaving, membership.StateFailed: kafka.StateFailed,
+	membership.StateClosed: kafka.StateLeaving,
 }
 
 // status describes the consumer. It changes nothing.
@@ -34,7 +34,7 @@ type status struct {
 func (s status) snapshot() events.Status {
 	member := s.assignment.Status()
 	out := events.Status{
-		Reason: cmp.Or(s.whyNotRunning(), s.whyNotInGroup(member), s.whyNotReading()), State: stateNames[member.State],
+		Reason: cmp.Or(s.whyNotRunning(), s.whyNotInGroup(member), s.whyNotReading()), State: shownStates[member.State],
 		Classic: member.Classic, Leader: member.Leader, Assignor: member.Assignor,
 		MemberID: member.MemberID, Epoch: member.Epoch, Coordinator: s.coord.Addr(), LastHeartbeat: member.LastHeartbeat,
 		LastError: cmp.Or(member.Err, s.coord.Err(), s.report.last), BufferedBytes: s.fetcher.Used(),

@@ -9,7 +9,7 @@ import (
 // Status is the loop's snapshot. The root package documents the fields.
 type Status struct {
 	Reason           string // empty when ready
-	State            string
+	State            kafka.MemberState
 	Classic, Leader  bool
 	Assignor         string
 	MemberID         string

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/share"
 )
 
@@ -13,7 +14,7 @@ const failingFor = 10 * time.Second
 // Status is a snapshot. The root package documents its fields.
 type Status struct {
 	Reason        string
-	State         string
+	State         kafka.MemberState
 	MemberID      string
 	Epoch         int32
 	Coordinator   string
@@ -32,19 +33,19 @@ func (l *loop) status(now time.Time) Status {
 	}
 	switch {
 	case l.closing != nil:
-		s.State, s.Reason = "leaving", "the consumer is closing"
+		s.State, s.Reason = kafka.StateLeaving, "the consumer is closing"
 	case member.Failed:
-		s.State, s.Reason = "failed", member.Err.Error()
+		s.State, s.Reason = kafka.StateFailed, member.Err.Error()
 	case len(g.topics) == 0:
-		s.State, s.Reason = "idle", "there is no subscription"
+		s.State, s.Reason = kafka.StateIdle, "there is no subscription"
 	case g.away:
-		s.State, s.Reason = "idle", "nothing was read within the max poll interval"
+		s.State, s.Reason = kafka.StateIdle, "nothing was read within the max poll interval"
 	case member.Epoch == 0:
-		s.State, s.Reason = "joining", "the consumer is not in its group"
+		s.State, s.Reason = kafka.StateJoining, "the consumer is not in its group"
 	case !g.member.Joined():
-		s.State, s.Reason = "reconciling", l.trouble(now, s)
+		s.State, s.Reason = kafka.StateReconciling, l.trouble(now, s)
 	default:
-		s.State, s.Reason = "stable", l.trouble(now, s)
+		s.State, s.Reason = kafka.StateStable, l.trouble(now, s)
 	}
 	return s
 }
