@@ -33,6 +33,7 @@ linters:
             - "${base-path}/membership/**"
             - "${base-path}/fetcher/**"
             - "${base-path}/internal/offsets/**"
+            - "${base-path}/internal/share/**"
           deny:
             - pkg: net
               desc: &no-socket a state machine has no socket; it returns requests for the loop to send

@@ -8,8 +8,8 @@ package kloop
 //
 // It is on by default, except under WithAutoCommit(0).
 func WithOffsetRefresh(on bool) Option {
-	return Option{func(c *config) error {
+	return consumerOnly("WithOffsetRefresh", noOffsets, func(c *config) error {
 		c.loop.OffsetRefresh = &on
 		return nil
-	}}
+	})
 }

@@ -32,6 +32,8 @@ type instruments struct {
 	commits, processing, rebalances               metric.Float64Histogram
 	lag, buffered, partitions, ready              metric.Int64ObservableGauge
 	blockerOffset, blockerAttempts                metric.Int64ObservableGauge
+	outcomes                                      metric.Int64Counter
+	held                                          metric.Int64ObservableGauge
 	behind, blockerDuration                       metric.Float64ObservableGauge
 }
 
@@ -74,6 +76,9 @@ func (in *instruments) create(meter metric.Meter) error {
 		gaps:       counter("kloop.gaps", "{gap}", "Jumps of a partition's position."),
 		skipped:    counter("kloop.gap.skipped", "{offset}", "Offsets that forward jumps passed over."),
 
+		outcomes: counter("kloop.share.outcomes", "{message}", "Deliveries in a share group that have ended, by outcome."),
+		held:     gauge("kloop.share.held", "{message}", "Records that are locked to the share consumer and not finished."),
+
 		lag:        gauge("kloop.lag", "{offset}", "Distance from the oldest record that is not done to the end of the partition."),
 		buffered:   gauge("kloop.buffer.usage", "By", "Fetched data that counts against the buffer budget."),
 		partitions: gauge("kloop.partitions", "{partition}", "Partitions that the consumer owns."),
@@ -88,7 +93,7 @@ func (in *instruments) create(meter metric.Meter) error {
 }
 
 // Hooks returns the hooks that count records, bytes, commits, rebalances, refused
-// marks and gaps.
+// marks, gaps and the outcomes in a share group.
 func (t *Telemetry) Hooks() kloop.Hooks {
 	ctx := context.Background()
 	return kloop.Hooks{
@@ -112,6 +117,9 @@ func (t *Telemetry) Hooks() kloop.Hooks {
 		},
 		OnRefusedMark: func(tp kloop.TopicPartition, records int) {
 			t.refused.Add(ctx, int64(records), t.partitionAttributes(tp))
+		},
+		OnShareOutcome: func(tp kloop.TopicPartition, outcome kloop.ShareOutcome, records int) {
+			t.outcomes.Add(ctx, int64(records), t.partitionAttributes(tp, outcomeKey.String(string(outcome))))
 		},
 		OnGap: func(gap kloop.Gap) {
 			attrs := t.partitionAttributes(gap.TopicPartition, causeKey.String(cmp.Or(sentinelName(gap.Cause), "_OTHER")))

@@ -61,6 +61,9 @@ func (t *Telemetry) Start(ctx context.Context, recs ...kloop.Record) (_ context.
 		if recs[0].Value == nil {
 			spanOnly = append(spanOnly, semconv.KafkaMessageTombstone(true))
 		}
+		if deliveries := recs[0].Deliveries(); deliveries > 0 {
+			spanOnly = append(spanOnly, deliveriesKey.Int(deliveries))
+		}
 		producer := t.producerContext(&recs[0])
 		ctx = withBaggage(ctx, baggage.FromContext(producer))
 		links = appendLink(producer, links)

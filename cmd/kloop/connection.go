@@ -50,6 +50,14 @@ type connection struct {
 // load reads the settings. Unless asMember is set, the options leave out the
 // file's group, so that looking at a cluster with a service's file changes nothing.
 func (f *connectionFlags) load(asMember bool) (*connection, error) {
+	if asMember {
+		return f.loadWith(nil)
+	}
+	return f.loadWith([]string{"group.id=", "group.instance.id=", "enable.auto.commit=false"})
+}
+
+// loadWith reads the settings. The overrides apply to the options alone.
+func (f *connectionFlags) loadWith(overrides []string) (*connection, error) {
 	var text bytes.Buffer // the file may be a pipe, which can be read only once
 	var from io.Reader = strings.NewReader("")
 	if f.cmd.Flags().Changed("properties") {
@@ -67,11 +75,7 @@ func (f *connectionFlags) load(asMember bool) (*connection, error) {
 	if settings.MissingLogin != nil {
 		return nil, fmt.Errorf("the command cannot sign in with these settings; a Go program can:\n%w", settings.MissingLogin)
 	}
-	overrides := f.overrides
-	if !asMember {
-		overrides = slices.Concat(overrides, []string{"group.id=", "group.instance.id=", "enable.auto.commit=false"})
-	}
-	props, err := kloop.ReadProperties(&text, overrides...)
+	props, err := kloop.ReadProperties(&text, slices.Concat(f.overrides, overrides)...)
 	if err != nil {
 		return nil, err
 	}

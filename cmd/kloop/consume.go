@@ -47,15 +47,20 @@ func (j *job) run(ctx context.Context) error {
 		}
 		return cmp.Or(err, consumer.Close())
 	}
-	// Close ends the reader, not ctx, so that it finishes its current write. A
-	// reader that is stuck in a write is abandoned at the close timeout.
+	return copyUntil(ctx, consumer.Close, func(ctx context.Context) error { return j.copy(ctx, consumer, sub) })
+}
+
+// copyUntil runs a reader until it or ctx ends, and closes its consumer. Close ends
+// the reader, not ctx, so that it finishes its current write. A reader that is stuck
+// in a write is abandoned at the close timeout.
+func copyUntil(ctx context.Context, closeConsumer func() error, read func(context.Context) error) (err error) {
 	ended := make(chan error, 1)
-	go func() { ended <- j.copy(context.WithoutCancel(ctx), consumer, sub) }()
+	go func() { ended <- read(context.WithoutCancel(ctx)) }()
 	select {
 	case err = <-ended:
 	case <-ctx.Done():
 	}
-	closeErr := consumer.Close()
+	closeErr := closeConsumer()
 	if errors.Is(err, errClosedPipe) && closeErr != nil {
 		return closeErr
 	}
@@ -141,34 +146,44 @@ func (j *job) listener(consumer *kloop.Consumer) kloop.Listener {
 // copy writes records to standard output. A batch counts as done when the loop
 // continues. When the loop stops early, it marks only the records that were written whole.
 func (j *job) copy(ctx context.Context, consumer *kloop.Consumer, sub *kloop.Subscription) error {
-	var (
-		text  []byte
-		ends  []int // where each record ends in text
-		total int64
-	)
+	var out recordWriter
 	for recs, err := range sub.Batches(ctx, batchSize, 0) {
 		if err != nil {
 			return err
 		}
-		if j.count > 0 {
-			recs = recs[:min(int64(len(recs)), j.count-total)]
-		}
-		text, ends = text[:0], ends[:0]
-		for i := range recs {
-			text = j.encode(text, &recs[i])
-			ends = append(ends, len(text))
-		}
-		j.seeks.forget(recs)
-		n, err := j.std.out.Write(text)
-		total += int64(len(recs))
-		if err == nil && total != j.count {
+		written, last, err := out.write(j, recs)
+		j.seeks.forget(recs[:written])
+		if !last {
 			continue
 		}
-		whole, _ := slices.BinarySearch(ends, n+1)
-		if err := consumer.Mark(recs[:whole]...); err != nil {
+		if err := consumer.Mark(recs[:written]...); err != nil {
 			j.inform("the last records will be read again: %v", err)
 		}
-		return writeError(err)
+		return err
 	}
 	return nil
+}
+
+// recordWriter writes a job's records, one batch at a time.
+type recordWriter struct {
+	text  []byte
+	ends  []int // where each record ends in text
+	total int64
+}
+
+// write returns how many of the records it has written whole. last is set once the
+// job's count is reached or the write has failed.
+func (w *recordWriter) write(j *job, recs []kloop.Record) (written int, last bool, err error) {
+	if j.count > 0 {
+		recs = recs[:min(int64(len(recs)), j.count-w.total)]
+	}
+	w.text, w.ends = w.text[:0], w.ends[:0]
+	for i := range recs {
+		w.text = j.encode(w.text, &recs[i])
+		w.ends = append(w.ends, len(w.text))
+	}
+	n, err := j.std.out.Write(w.text)
+	w.total += int64(len(recs))
+	written, _ = slices.BinarySearch(w.ends, n+1)
+	return written, err != nil || w.total == j.count, writeError(err)
 }

@@ -18,6 +18,9 @@ With -G, a record counts as done only once it has been written. The first Ctrl-C
 commits and leaves the group; the second quits at once. To move a whole group, use
 "kloop group reset": -o moves only the partitions of which a record is read.
 
+With --share it takes records from a share group's queue, and accepts each once it
+has been written. By default a new share group starts at the end.
+
 Offsets (-o), for each partition:
   beginning, end   the oldest record, or only new ones
   stored           the group's committed offset; the default with -G
@@ -50,7 +53,8 @@ const consumeExamples = `  # Print a topic and exit
 type consumeFlags struct {
 	connectionFlags
 	topics, partitions      []string
-	group, offset, count    string
+	group, share            string
+	offset, count           string
 	format, delim, keyDelim string
 	toEnd, json, nulls      bool
 	quiet, verbose          bool
@@ -71,6 +75,9 @@ func consumeCommand(std streams) *cobra.Command {
 			if err != nil {
 				return err
 			}
+			if f.share != "" {
+				return j.runShare(cmd.Context())
+			}
 			return j.run(cmd.Context())
 		},
 	}
@@ -79,6 +86,7 @@ func consumeCommand(std streams) *cobra.Command {
 	flags.StringSliceVarP(&f.topics, "topic", "t", nil, "`topics` to read; they may also follow the flags")
 	flags.StringSliceVarP(&f.partitions, "partition", "p", nil, "read only these `partitions`, without joining a group")
 	flags.StringVarP(&f.group, "group", "G", "", "join this `group` and commit to it")
+	flags.StringVar(&f.share, "share", "", "join this share `group` and accept what is written")
 	flags.StringVarP(&f.offset, "offset", "o", "", "`where` to start; see above")
 	flags.StringVarP(&f.count, "count", "c", "", "exit after `n` records")
 	flags.BoolVarP(&f.toEnd, "exit", "e", false, "exit at the end of every partition")
@@ -105,7 +113,10 @@ func (f *consumeFlags) job(std streams) (*job, error) {
 	case f.quiet && f.verbose:
 		return nil, usagef("pass -q or -v, not both")
 	}
-	var err error
+	err := f.checkShare()
+	if err != nil {
+		return nil, err
+	}
 	if f.given("count") {
 		j.count, err = parseNumber(f.count, 64)
 		if err != nil || j.count < 1 {
@@ -120,6 +131,9 @@ func (f *consumeFlags) job(std streams) (*job, error) {
 	}
 	if j.encode, err = f.encoder(std.terminal); err != nil {
 		return nil, usageError{err}
+	}
+	if f.share != "" {
+		return j, f.configureShare(j)
 	}
 	return j, f.configure(j)
 }
@@ -161,6 +175,16 @@ func (f *consumeFlags) encoder(terminal bool) (encoder, error) {
 	return style.formatEncoder(before + "%s" + literal.Replace(f.delim))
 }
 
+func (f *consumeFlags) logLevel() slog.Level {
+	switch {
+	case f.quiet:
+		return slog.LevelError
+	case f.verbose:
+		return slog.LevelDebug
+	}
+	return slog.LevelWarn
+}
+
 // configure sets the job's connection and options.
 func (f *consumeFlags) configure(j *job) (err error) {
 	j.connection, err = f.load(f.group != "")
@@ -172,15 +196,8 @@ func (f *consumeFlags) configure(j *job) (err error) {
 		j.inform("settings not used: %s", strings.Join(settings.Unused, ", "))
 	}
 
-	level := slog.LevelWarn
-	switch {
-	case f.quiet:
-		level = slog.LevelError
-	case f.verbose:
-		level = slog.LevelDebug
-	}
 	// kcat, too, leaves out aborted transactions unless isolation.level says otherwise.
-	j.options = append([]kloop.Option{kloop.WithReadCommitted(), j.std.logger(level)}, j.connection.options...)
+	j.options = append([]kloop.Option{kloop.WithReadCommitted(), j.std.logger(f.logLevel())}, j.connection.options...)
 	if j.start.kind == atOffset {
 		// An offset past the end must not turn into the whole log.
 		j.options = append(j.options, kloop.WithOffsetReset(kloop.ResetLatest))

@@ -26,6 +26,7 @@ func TestOptionsWithoutMeaningAreRefusedByName(t *testing.T) {
 		"WithOffsetReset": kloop.WithOffsetReset(kloop.ResetEarliest), "WithResetByAge": kloop.WithResetByAge(time.Hour),
 		"WithAutoCommit": kloop.WithAutoCommit(0), "WithReadCommitted": kloop.WithReadCommitted(),
 		"WithSessionTimeout": kloop.WithSessionTimeout(time.Minute), "WithHeartbeatInterval": kloop.WithHeartbeatInterval(time.Second),
+		"WithOffsetRefresh":     kloop.WithOffsetRefresh(true),
 		"share.isolation.level": kloop.WithSarama(committed),
 	} {
 		_, err := kloop.NewShareConsumer(brokers, group, opt)
