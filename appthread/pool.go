@@ -43,7 +43,7 @@ func newPool(r *reader, cfg *RunConfig) *pool {
 	schedCfg := sched.Config[task]{
 		Start: p.start, Order: cfg.Order, Workers: cfg.Workers, BatchSize: cfg.BatchSize,
 		MaxInFlight: cmp.Or(cfg.MaxInFlight, maxInFlight), CountWaiting: cfg.MaxInFlight > 0,
-		Budget: r.client.cfg.Budget / 8 * 3, Copy: (*task).detach,
+		Budget: r.client.cfg.Budget / 8 * 3, QueueBytes: queueBytes, Copy: (*task).detach,
 	}
 	if r.cfg.Reuse {
 		schedCfg.Release = (*task).release

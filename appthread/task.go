@@ -6,8 +6,9 @@ import (
 )
 
 const (
-	// taskBytes is about what the scheduler needs for a record, besides the record.
-	taskBytes = 128
+	// taskBytes and queueBytes are about what the scheduler needs for each record,
+	// besides the record, and for each key.
+	taskBytes, queueBytes = 128, 192
 	// rotateEvery is the least number of records between two rotations of header memory.
 	rotateEvery = 1024
 )

@@ -131,13 +131,13 @@ func (s *Scheduler[T]) room(p *Partition[T]) (records, bytes int) {
 }
 
 // roomToWait bounds the waiting records. They leave a quarter of the budget to the
-// others, and no partition takes more than two thirds of what it finds free.
+// others, and no partition takes more than four fifths of what it finds free.
 func (s *Scheduler[T]) roomToWait(p *Partition[T]) int {
 	if p.held.waitingRecords == 0 {
 		return math.MaxInt
 	}
 	free := s.cfg.Budget/4*3 - s.held.waitingBytes
-	return free - p.held.waitingBytes/2
+	return free - p.held.waitingBytes/4
 }
 
 // inFlight counts a partition's records against MaxInFlight. Under ByPartition the

@@ -46,7 +46,7 @@ type model struct {
 func newModel(t *rapid.T) *model {
 	m := &model{limiters: []*rate.Limiter{nil, nil, rate.NewLimiter(1, 1), rate.NewLimiter(5, 2)}}
 	m.cfg = sched.Config[*record]{
-		Start: start, Order: sched.Order(rapid.IntRange(0, 2).Draw(t, "order")), Workers: 3, MaxInFlight: 12, Budget: 300,
+		Start: start, Order: sched.Order(rapid.IntRange(0, 2).Draw(t, "order")), Workers: 3, MaxInFlight: 12, Budget: 300, QueueBytes: 3,
 		Copy: func(r **record) { require.False(t, (*r).running, "a handler may be reading it") },
 		Release: func(r **record) {
 			require.False(t, (*r).left || (*r).running)

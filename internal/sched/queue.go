@@ -65,6 +65,9 @@ func (s *Scheduler[T]) queueOf(p *Partition[T], key uint64, now time.Duration) *
 // extend appends entries to a queue.
 func (s *Scheduler[T]) extend(q *queue[T], entries []Entry[T], now time.Duration) {
 	isNew, bytes := len(q.records()) == 0, 0
+	if isNew {
+		bytes = s.cfg.QueueBytes
+	}
 	for i := range entries {
 		bytes += entries[i].Bytes
 	}
@@ -83,6 +86,7 @@ func (s *Scheduler[T]) place(q *queue[T], now time.Duration) {
 	p := q.partition
 	switch {
 	case len(q.records()) == 0:
+		s.charge(q, 0, -q.bytes)
 		p.queues.remove(q)
 		s.spare.put(q)
 	case q.first().Due <= now || s.batchIsComplete(q):

@@ -40,8 +40,8 @@ type Config[T any] struct {
 	// backoff, a delay or a token count only if CountWaiting is set.
 	MaxInFlight  int
 	CountWaiting bool
-	// Budget bounds the bytes of all records.
-	Budget int
+	// Budget bounds the bytes of all records, and QueueBytes more for each queue.
+	Budget, QueueBytes int
 
 	// BatchSize, unless 0, makes each claim one batch of at most so many records.
 	// The order must be ByPartition.
