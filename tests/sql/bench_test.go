@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"fmt"
+	"slices"
 	"testing"
 	"time"
 
@@ -27,52 +28,71 @@ func BenchmarkSinkBesideALoop(b *testing.B) {
 		handle        handler
 		size, records int
 	}{
-		{"statement per batch", insertArrays, 500, 100_000},
-		{"statement per batch", insertArrays, 100, 40_000},
-		{"statement per row", insertEach, 100, 8_000},
+		{"statement per batch", insertArrays, 500, 60_000},
+		{"statement per batch", insertArrays, 100, 20_000},
+		{"statement per row", insertEach, 100, 4_000},
 	} {
 		b.Run(fmt.Sprintf("%s/%d", c.name, c.size), func(b *testing.B) {
 			e := newEnv(b, kloopsql.Postgres, benchPartitions, cluster.Patience(time.Hour))
 			e.exec("CREATE TABLE events (part INTEGER, pos BIGINT, value BYTEA, PRIMARY KEY (part, pos))")
 			e.Fill(e.topic, c.records/benchPartitions)
-			var sink, loop time.Duration
+			var sink, loop timing
 			for b.Loop() {
-				sink += e.timeWrites(c.records, c.handle, func(consumer *kloop.Consumer, handle handler) error {
+				e.timeWrites(&sink, c.records, c.handle, func(consumer *kloop.Consumer, handle handler) error {
 					return kloopsql.Sink(e.Context(), consumer, e.db, e.dialect, []string{e.topic}, handle, kloopsql.WithBatch(c.size, benchLinger))
 				})
-				loop += e.timeWrites(c.records, c.handle, func(consumer *kloop.Consumer, handle handler) error {
+				e.timeWrites(&loop, c.records, c.handle, func(consumer *kloop.Consumer, handle handler) error {
 					return e.atLeastOnce(consumer, c.size, handle)
 				})
 			}
 			b.ReportMetric(0, "ns/op")
-			b.ReportMetric(float64(b.N*c.records)/sink.Seconds(), "sink-rows/s")
-			b.ReportMetric(float64(b.N*c.records)/loop.Seconds(), "loop-rows/s")
-			b.ReportMetric(loop.Seconds()/sink.Seconds(), "ratio")
+			b.ReportMetric(sink.rate(), "sink-rows/s")
+			b.ReportMetric(loop.rate(), "loop-rows/s")
+			b.ReportMetric(sink.rate()/loop.rate(), "ratio")
+			b.ReportMetric(sink.medianRate()/loop.medianRate(), "median-ratio")
 		})
 	}
 }
 
-// timeWrites runs a writer in a new group. It returns the time from the first batch to the last.
-func (e *env) timeWrites(records int, handle handler, write func(*kloop.Consumer, handler) error) time.Duration {
+// timing measures each batch from its start to that of the next.
+type timing struct {
+	rows  int
+	took  time.Duration
+	rates []float64
+}
+
+func (t *timing) add(rows int, took time.Duration) {
+	t.rows += rows
+	t.took += took
+	t.rates = append(t.rates, float64(rows)/took.Seconds())
+}
+
+func (t *timing) rate() float64 { return float64(t.rows) / t.took.Seconds() }
+
+// medianRate is that of the median batch, which a busy machine disturbs less.
+func (t *timing) medianRate() float64 { return slices.Sorted(slices.Values(t.rates))[len(t.rates)/2] }
+
+// timeWrites runs a writer in a new group until it has written the topic.
+func (e *env) timeWrites(t *timing, records int, handle handler, write func(*kloop.Consumer, handler) error) {
 	e.exec("TRUNCATE events")
 	c, err := kloop.NewConsumer(e.Brokers(), kloop.WithGroup(e.Name("group")))
 	require.NoError(e.t, err)
-	var first, last time.Time
-	left := records
+	var lastStart time.Time
+	lastRows, left := 0, records
 	require.NoError(e.t, write(c, func(ctx context.Context, tx *sql.Tx, recs []kloop.Record) error {
-		if first.IsZero() {
-			first = time.Now()
+		now := time.Now()
+		if lastRows > 0 {
+			t.add(lastRows, now.Sub(lastStart))
 		}
+		lastRows, lastStart = len(recs), now
 		err := handle(ctx, tx, recs)
 		left -= len(recs)
 		if left == 0 && err == nil {
-			last = time.Now()
 			return c.Close()
 		}
 		return err
 	}))
 	require.EqualValues(e.t, records, e.number("SELECT COUNT(*) FROM events"))
-	return last.Sub(first)
 }
 
 func (e *env) atLeastOnce(c *kloop.Consumer, size int, handle handler) error {
