@@ -39,7 +39,8 @@ func newPool(r *reader, cfg *RunConfig) *pool {
 	p.partitions = newPartitions(attempt.NewContext(r.ctx, r.client.cfg.Group))
 	p.workers.wake.L = &p.mu
 	// The default keeps the workers busy, and lets a batch fill while the last one is handled.
-	maxInFlight := max(1024, 16*min(cfg.Workers, 1<<20), 2*min(cfg.BatchSize, 1<<29))
+	// A partition is topped up when it is down to half, which must leave a whole batch.
+	maxInFlight := max(1024, 16*min(cfg.Workers, 1<<20), 4*min(cfg.BatchSize, 1<<28))
 	schedCfg := sched.Config[task]{
 		Start: p.start, Order: cfg.Order, Workers: cfg.Workers, BatchSize: cfg.BatchSize,
 		MaxInFlight: cmp.Or(cfg.MaxInFlight, maxInFlight), CountWaiting: cfg.MaxInFlight > 0,

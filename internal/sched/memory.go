@@ -103,10 +103,14 @@ func (s *Scheduler[T]) readsAhead() bool {
 }
 
 // WantsRecords reports whether the reader should add more.
-func (s *Scheduler[T]) WantsRecords() bool { return (s.ready+1)/2 < s.cfg.Workers || s.readsAhead() }
+func (s *Scheduler[T]) WantsRecords() bool { return (s.ready+1)/2 < s.cfg.Workers || s.keepsFull() }
 
 // RunsLow reports whether a reader that has stopped adding should start again.
-func (s *Scheduler[T]) RunsLow() bool { return s.ready < s.cfg.Workers || s.readsAhead() }
+func (s *Scheduler[T]) RunsLow() bool { return s.ready < s.cfg.Workers || s.keepsFull() }
+
+// keepsFull reports whether records are wanted however much work is ready. A batch
+// that is due may be short, and should not start while more of its records are at hand.
+func (s *Scheduler[T]) keepsFull() bool { return s.cfg.BatchSize > 0 || s.readsAhead() }
 
 // Room returns how many more records and bytes a partition may add. The last record
 // may exceed the bytes. With no room the partition is full, until its OnRoom is called.

@@ -121,3 +121,19 @@ func TestAFailedBatchEndsRunBatchesAndGoesToTheNextReader(t *testing.T) {
 		requireRestIsRead(e, c, sub, topic, done.offsets(0))
 	})
 }
+
+func TestRunBatchesFillsItsBatchesFromABacklog(t *testing.T) {
+	kit.RunFake(t, func(t *testing.T, e *kit.Env) {
+		for _, linger := range []time.Duration{0, time.Millisecond} {
+			var sizes []int
+			sub := e.Subscribe(e.Consumer(), filled(e, 2, 3000), toEnd)
+			require.NoError(t, sub.RunBatches(e.Context(), 500, linger, func(_ context.Context, recs []kloop.Record) error {
+				sizes = append(sizes, len(recs))
+				time.Sleep(5 * time.Millisecond)
+				return nil
+			}))
+			require.Equal(t, slices.Repeat([]int{500}, 12), sizes, "linger %v", linger)
+			require.NoError(t, sub.Unsubscribe(e.Context()))
+		}
+	})
+}
