@@ -44,9 +44,10 @@ func WithWorkers(n int) RunOption {
 // WithOrder sets which records are kept in sequence. The default is
 // OrderByPartition.
 //
-// Under the other two, later records can finish before earlier ones. Before a
-// revocation, Stop or Close, Run fills those holes, so that the next owner
-// repeats nothing; it starts no record beyond the last one that has begun.
+// Under the other two, later records can finish before earlier ones. The commit
+// lists them, so that the next owner repeats nothing; see [WithFinishedRanges].
+// If it cannot, then before a revocation, Stop or Close, Run handles the waiting
+// records that lie before the last one that has begun.
 func WithOrder(order Order) RunOption {
 	return RunOption{"WithOrder", func(c *appthread.RunConfig) error {
 		if order < OrderByPartition || order > Unordered {

@@ -49,6 +49,10 @@ func (part *partition) state() sched.State {
 	case 0:
 		return sched.Open
 	case lease.Halted:
+		// Holes may stay if the commit can list what has finished behind them.
+		if part.lease.Shuffled.Load() && part.lease.RangesFit() {
+			return sched.Held
+		}
 		return sched.Draining
 	default:
 		return sched.Held

@@ -72,9 +72,14 @@ func (s *source) take(ls *lease.Progress, r *Record) bool {
 			}
 			return false
 		}
-		if r.Offset >= c.End {
-			s.finish(c, c.End)
-			return false
+		if r.Offset >= c.LookAgainAt {
+			if r.Offset >= c.End {
+				s.finish(c, c.End)
+				return false
+			}
+			if s.skipFinished(c, r.Offset) {
+				continue
+			}
 		}
 		cursor, end := &ls.Cursor, r.end()
 		if r.Offset != cursor.LastEnd {
@@ -89,6 +94,17 @@ func (s *source) take(ls *lease.Progress, r *Record) bool {
 		return true
 	}
 	return false
+}
+
+// skipFinished passes the range that has offset, if an earlier owner has finished it.
+func (s *source) skipFinished(c *feed.Chunk, offset int64) bool {
+	ls := s.turn.lease
+	skipped, nextFrom := ls.SkipInherited(offset, c.End)
+	c.LookAgainAt = min(nextFrom, c.End)
+	if skipped {
+		c.Decoder.SkipTo(ls.Cursor.Next)
+	}
+	return skipped
 }
 
 // advance opens the chunk's next batch, or finishes the chunk.

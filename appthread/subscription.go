@@ -16,6 +16,7 @@ import (
 type SubscriptionConfig struct {
 	Listener                  Listener
 	ManualMarks, Reuse, ToEnd bool
+	FinishedRanges            *bool // nil for the default
 }
 
 // Subscription is the application's end of a feed.
@@ -56,7 +57,7 @@ func (c *Client) Subscribe(ctx context.Context, sel events.Selection, cfg Subscr
 	_, err := ask(ctx, c, func(r none) events.Event {
 		return events.Subscribe{
 			Reply: r, Selection: sel, Feed: writer, CaughtUp: s.caughtUp, ManualMarks: cfg.ManualMarks, ToEnd: cfg.ToEnd,
-			HasRevoked: cfg.Listener.OnRevoked != nil, HasOnLost: cfg.Listener.OnLost != nil,
+			HasRevoked: cfg.Listener.OnRevoked != nil, HasOnLost: cfg.Listener.OnLost != nil, FinishedRanges: cfg.FinishedRanges,
 		}
 	})
 	if err != nil {

@@ -126,7 +126,9 @@ func (c *committer) onCommitOffsets(e events.CommitOffsets) {
 			point.Epoch = p.fetch.EpochBefore(point.Offset)
 		}
 		p.lease.Replace(point.Offset)
+		p.dropRanges()
 		p.collected, p.commit.Done, entries[i] = point.Offset, point, p.commit
+		p.lease.SetRangesLimit(p.rangesLimit())
 		c.queue.Force(p.commit)
 	}
 	c.queue.Wait(entries, c.now.Add(requestTimeout), e.Done)

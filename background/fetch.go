@@ -67,6 +67,11 @@ func (f *fetching) apply(out fetcher.Output) {
 			f.lookups.onPlaced(placed)
 		}
 	}
+	for _, fp := range out.Unconfirmed {
+		if p := f.parts.ofFetcher(fp); p != nil {
+			f.positions.onUnconfirmed(p)
+		}
+	}
 	if len(out.Deliveries) > 0 {
 		f.deliver(out.Deliveries)
 	}

@@ -66,6 +66,7 @@ func (l *lifecycle) grant(g grant) {
 	p := &partition{
 		TopicPartition: g.TopicPartition, sub: g.sub, endAssignment: cancel,
 		fetch: l.fetcher.Add(spec), commit: offsets.NewEntry(g.TopicPartition, spec.TopicID),
+		ranges: newRangeState(l.cfg, g.sub.Subscribe, spec.TopicID),
 	}
 	p.startLease(ctx, start)
 	l.parts.add(p)

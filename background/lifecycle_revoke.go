@@ -18,6 +18,7 @@ import (
 
 // halt stops fetching and delivering for good. Marks still work.
 func (l *lifecycle) halt(p *partition) {
+	p.offerRanges()
 	p.lease.SetGate(lease.Halted, true)
 	p.sub.Feed.DropChunks(p.lease)
 	p.fetch.Halt()
@@ -149,6 +150,7 @@ func (l *lifecycle) releaseIfCommitted(p *partition) {
 	if r.hasLastCommit && p.commit.Err != nil {
 		l.reportUncommitted(p, p.commit.Err)
 	}
+	l.reportRepeats(p)
 	l.remove(p)
 	l.assignment.release(p)
 }

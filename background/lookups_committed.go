@@ -68,7 +68,9 @@ func (l *lookups) sendCommitted() bool {
 			tp := asked.Partition.TopicPartition
 			f := found[tp]
 			if asked.Stands() && f.Err == nil && asked.Partition.PreviousTopic == nil {
-				l.parts.get(tp).setCommitted(f.Checkpoint)
+				p := l.parts.get(tp)
+				p.setCommitted(f.Checkpoint)
+				p.loadRanges(f.Checkpoint)
 			}
 			f.Err = fault.DeniedBy(l.coord.Addr(), f.Err)
 			l.fetcher.Committed(now, asked, f)
@@ -87,7 +89,7 @@ func (l *lookups) takeCommitted(q *committedLookup, found map[kafka.TopicPartiti
 		f, p := found[tp], l.parts.get(tp)
 		switch {
 		case f.Err == nil && f.Offset >= 0:
-			q.found[tp] = f.Checkpoint
+			q.found[tp] = offsets.WithoutRanges(f.Checkpoint)
 		case f.Err == nil:
 		case errors.Is(f.Err, sarama.ErrUnknownTopicOrPartition) && (p == nil || p.deleted):
 		case f.Retry:

@@ -51,6 +51,7 @@ type partition struct {
 	start         startKind
 	// collected is the lease's done offset as collectMarks last saw it.
 	collected int64
+	ranges    rangeState
 
 	txn        *openTxn    // nil unless a transaction is open
 	revocation *revocation // nil unless it is being given up
@@ -81,14 +82,14 @@ func (p *partition) done() int64 {
 
 // collectMarks moves the lease's marks to the commit queue's entry.
 func (p *partition) collectMarks() {
-	done := p.lease.Done()
-	if done <= p.collected {
-		return
+	done, finished := p.finished()
+	if done > p.collected {
+		p.collected, p.start = done, startByGroup
+		if done != p.commit.Done.Offset {
+			p.commit.Done = kafka.Checkpoint{Offset: done, Epoch: p.fetch.EpochBefore(done)}
+		}
 	}
-	p.collected, p.start = done, startByGroup
-	if done != p.commit.Done.Offset {
-		p.commit.Done = kafka.Checkpoint{Offset: done, Epoch: p.fetch.EpochBefore(done)}
-	}
+	p.saveRanges(finished)
 }
 
 // setCommitted takes the offset that the group has stored.
@@ -101,7 +102,7 @@ func (p *partition) setCommitted(stored kafka.Checkpoint) {
 
 func (p *partition) startLease(assignment context.Context, start startKind) {
 	p.lease = p.sub.Feed.NewLease(assignment, p.TopicPartition, p.fetch.TopicID, p.sub.ManualMarks, start == startByApplication)
-	p.collected, p.start = 0, start
+	p.collected, p.start, p.ranges.placedAt = 0, start, -1
 	p.sub.Feed.SetExhausted(false)
 }
 

@@ -35,6 +35,7 @@ func (ps *positions) onSeek(e events.Seek) error {
 func (ps *positions) seek(p *partition, to kafka.Position, start startKind) {
 	gate := p.lease.Gate() &^ lease.Ended
 	p.endLease()
+	p.dropRanges()
 	p.withdrawGapCall()
 	p.startLease(p.lease.AssignmentCtx, start)
 	p.lease.SetGate(gate, true)
@@ -57,6 +58,7 @@ func (ps *positions) onPause(e events.Pause) error {
 // onPlaced takes the offset at which the fetcher starts a partition.
 func (ps *positions) onPlaced(p *partition, placed fetcher.Placed) {
 	p.lease.Begin(placed.Offset)
+	p.ranges.placedAt = placed.Offset
 	if placed.ByPolicy && p.start == startByGroup && p.commit.Done.Offset < 0 {
 		p.commit.Done = kafka.Checkpoint{Offset: placed.Offset, Epoch: -1}
 		// "Latest" or an age would lead somewhere else the next time.
@@ -85,6 +87,7 @@ func (ps *positions) onGapAnswered(c *call, err error) {
 		p.fetch.Delay(ps.now, err, true)
 	case errors.Is(c.Gap.Cause, fault.ErrRetention):
 		ps.report.log.Gap(c.Gap)
+		p.dropRanges()
 		p.fetch.AcceptGap(ps.now)
 	default:
 		ps.report.log.Gap(c.Gap)

@@ -82,7 +82,8 @@ type Subscribe struct {
 	Feed                  *feed.Writer
 	CaughtUp              chan struct{} // the loop closes it
 	ManualMarks, ToEnd    bool
-	HasRevoked, HasOnLost bool // whether the listener has these callbacks
+	FinishedRanges        *bool // nil for the default
+	HasRevoked, HasOnLost bool  // whether the listener has these callbacks
 }
 
 // Stop ends a subscription's stream.

@@ -50,6 +50,8 @@ type Output struct {
 	// Gaps wait for AcceptGap, Delay or Seek.
 	Gaps     []*Partition
 	Failures []Failure
+	// Unconfirmed lists the partitions whose finished ranges must not be skipped.
+	Unconfirmed []*Partition
 	// Unknown lists topics that a broker did not know.
 	Unknown []string
 	// Throttles names the brokers that have asked for a pause.

@@ -115,7 +115,7 @@ func (l *locator) plan(alarm *backoff.Alarm) {
 }
 
 func (l *locator) kindFor(p *Partition) lookupKind {
-	if p.stage == stageValidate {
+	if p.stage == stageValidate || p.stage == stageConfirm {
 		return lookupKind{node: p.route.leader.Node, question: askEpochEnd}
 	}
 	// An open transaction holds back the stable end, but not the range of valid offsets.
@@ -130,14 +130,20 @@ func (l *locator) handle(now time.Time, lookup *Lookup, reply wire.Reply) {
 		got, answered := all[p.TopicPartition]
 		switch {
 		case !a.Stands():
+		case p.stage == stageConfirm && errors.Is(reply.Err, sarama.ErrUnsupportedVersion):
+			p.giveUpFinished()
 		case validating && errors.Is(reply.Err, sarama.ErrUnsupportedVersion):
 			l.validated(p, -1)
 		case reply.Err != nil:
 			unreachable(now, l.cluster, lookup.To.Addr, p, reply.Err)
 		case !answered:
 			p.fail(now, fault.ErrOmitted, false)
+			p.countRefusal()
 		case got.err != nil:
 			refused(now, l.cluster, p, got.err)
+			p.countRefusal()
+		case p.stage == stageConfirm:
+			p.confirmed(got)
 		case validating:
 			l.validated(p, min(got.offset, p.cursor.epochEnd(got.epoch)))
 		default:
@@ -179,7 +185,7 @@ func validateCall(asked []Asked) wire.Call {
 		}
 		topic := &req.Topics[len(req.Topics)-1]
 		topic.Partitions = append(topic.Partitions, kmsg.OffsetForLeaderEpochRequestTopicPartition{
-			Partition: p.Partition, CurrentLeaderEpoch: p.route.leader.Epoch, LeaderEpoch: p.EpochBefore(p.cursor.offset),
+			Partition: p.Partition, CurrentLeaderEpoch: p.route.leader.Epoch, LeaderEpoch: p.epochInQuestion(),
 		})
 	}
 	// Before v3, of Kafka 2.3, it takes a broker's permissions.

@@ -21,6 +21,7 @@ const (
 	stageCommitted              // its committed offset
 	stageList                   // a ListOffsets reply
 	stageValidate               // an OffsetForLeaderEpoch reply
+	stageConfirm                // the same, about the last finished record
 	stageGap                    // the reader, and then the answer about a gap
 	stageReady
 	stageRemoved
@@ -85,6 +86,7 @@ type Partition struct {
 	generation uint64
 	cursor     cursor
 	search     search
+	finished   finishedEnd
 	route      route
 
 	window *flow.Window // nil without a quota

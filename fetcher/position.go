@@ -88,9 +88,11 @@ func (p *Partition) place(offset int64, epoch int32, byPolicy bool) {
 }
 
 // checkPosition makes the partition ready, unless a new leader may lack the
-// position's batch, or no fetch will test the position.
+// position's batch or the finished records, or no fetch will test the position.
 func (p *Partition) checkPosition() {
 	switch {
+	case p.needsConfirmation():
+		p.enter(stageConfirm)
 	case p.cursor.needsEpochValidation(p.route.leader.Epoch):
 		p.enter(stageValidate)
 	case p.cursor.pastLimit:

@@ -77,7 +77,7 @@ func (bs *brokers) route(p *Partition) {
 			p.Failing.retry.Reset()
 		}
 		switch {
-		case p.stage == stageReady || p.stage == stageValidate:
+		case p.stage == stageReady || p.stage == stageValidate || p.stage == stageConfirm:
 			p.checkPosition()
 		case p.stage == stageList && p.search.afterOutOfRange():
 			p.checkPosition() // it may be a truncation after all

@@ -83,6 +83,9 @@ func (d *Decoder) CloseBatch() {
 	}
 }
 
+// SkipTo makes Next pass over the open batch's records below offset.
+func (d *Decoder) SkipTo(offset int64) { d.from = offset }
+
 // Remaining returns how many records of the open batch have not been read.
 func (d *Decoder) Remaining() int { return int(d.left) }
 

@@ -17,7 +17,10 @@ type Chunk struct {
 	Lease *lease.Lease
 	// The chunk covers the offsets from From up to End. It may have no records.
 	From, End int64
-	Decoder   batch.Decoder
+	// LookAgainAt belongs to the reader. Records below it lie before End and before
+	// the next range that an earlier owner has finished.
+	LookAgainAt int64
+	Decoder     batch.Decoder
 	// Buf is a reference to the reply, which the reader releases. A dropped chunk
 	// may still be in use, so its reference is left to the garbage collector.
 	Buf *buffer.Buf

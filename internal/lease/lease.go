@@ -68,6 +68,7 @@ type Lease struct {
 	tracker       tracker
 	timeline      timeline
 	start, passed int64
+	ranges        finishedRanges
 }
 
 // New returns the two handles of a lease that has no position yet. It calls

@@ -63,6 +63,15 @@ func (r runs) first() span {
 	return r[0][0]
 }
 
+// end returns the offset after the highest, or 0.
+func (r runs) end() int64 {
+	if len(r) == 0 {
+		return 0
+	}
+	block := r[len(r)-1]
+	return block[len(block)-1].end
+}
+
 // next returns the span that has offset, or else the first after it, or noSpan.
 func (r runs) next(offset int64) span {
 	at := r.blockAfter(offset)

@@ -99,7 +99,7 @@ func (q *Queue) Handle(now time.Time, c *Commit, reply wire.Reply) Outcome {
 	for _, it := range c.items {
 		e := it.entry
 		if reply.Err != nil {
-			q.noteStray(now, e.TopicPartition, it.point.Offset)
+			q.noteStray(now, e.TopicPartition, it.point)
 		}
 		err, answered := results[e.TopicPartition]
 		if !answered {
@@ -119,6 +119,10 @@ func (q *Queue) Handle(now time.Time, c *Commit, reply wire.Reply) Outcome {
 			continue
 		}
 		out.Err = cmp.Or(out.Err, err)
+		if c.refusedForRanges(it, err) {
+			it.dropRanges()
+			continue
+		}
 		if out.retry(e, err, c.Stamp.MemberID != "") {
 			e.Err = err
 			e.retry.Fail(now)

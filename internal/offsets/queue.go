@@ -11,6 +11,7 @@ import (
 
 	"github.com/kloop/kloop/internal/backoff"
 	"github.com/kloop/kloop/internal/kafka"
+	"github.com/kloop/kloop/internal/ranges"
 )
 
 // ErrNoAnswer is why a commit ran out of time when nothing else is known.
@@ -27,6 +28,8 @@ type Entry struct {
 	Held bool
 	// Err is why the latest ask failed or is being retried; nil after a success.
 	Err error
+	// RangesLimit is how many characters of finished ranges the broker may accept.
+	RangesLimit int
 
 	want           kafka.Checkpoint
 	asked, settled uint64 // counts of asks
@@ -38,7 +41,7 @@ type Entry struct {
 
 // NewEntry returns an entry with nothing done and nothing committed.
 func NewEntry(tp kafka.TopicPartition, id kafka.TopicID) *Entry {
-	return &Entry{TopicPartition: tp, TopicID: id, Done: kafka.NoCheckpoint, Committed: kafka.NoCheckpoint}
+	return &Entry{TopicPartition: tp, TopicID: id, Done: kafka.NoCheckpoint, Committed: kafka.NoCheckpoint, RangesLimit: ranges.MaxLength}
 }
 
 // Pending reports whether an ask has no outcome yet.
@@ -102,21 +105,21 @@ type Queue struct {
 	strays map[kafka.TopicPartition]stray
 }
 
-// stray is the offset of a request that got no answer. For a time, the broker may
+// stray is the checkpoint of a request that got no answer. For a time, the broker may
 // yet apply it on top of a newer one.
 type stray struct {
-	offset int64
-	until  time.Time
+	point kafka.Checkpoint
+	until time.Time
 }
 
-func (q *Queue) noteStray(now time.Time, tp kafka.TopicPartition, offset int64) {
+func (q *Queue) noteStray(now time.Time, tp kafka.TopicPartition, point kafka.Checkpoint) {
 	if q.strays == nil {
 		q.strays = map[kafka.TopicPartition]stray{}
 	}
 	if old := q.strays[tp]; now.Before(old.until) {
-		offset = old.offset
+		point = old.point
 	}
-	q.strays[tp] = stray{offset, now.Add(strayLife)}
+	q.strays[tp] = stray{point, now.Add(strayLife)}
 }
 
 // Ask queues a commit of e.Done, unless the broker is known to have it.
@@ -129,7 +132,8 @@ func (q *Queue) Ask(e *Entry) {
 // Repair commits again what an unanswered request may have undone.
 func (q *Queue) Repair(now time.Time, e *Entry) {
 	s := q.strays[e.TopicPartition]
-	if !e.Pending() && now.Before(s.until) && e.Done == e.Committed && e.Done.Offset >= 0 && e.Done.Offset != s.offset {
+	differs := e.Done.Offset != s.point.Offset || e.Done.Metadata != s.point.Metadata
+	if !e.Pending() && now.Before(s.until) && e.Done == e.Committed && e.Done.Offset >= 0 && differs {
 		q.Force(e)
 	}
 }

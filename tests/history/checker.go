@@ -13,14 +13,15 @@ type Rule string
 
 // The rules.
 const (
-	// NothingLost: no commit passes a record that is not done, and every record is
-	// delivered, or skipped by a reported gap, a Seek or CommitOffsets.
+	// NothingLost: no commit passes or lists a record that is not done, and every
+	// record is delivered, or skipped by a reported gap, a Seek or CommitOffsets.
 	NothingLost Rule = "nothing is lost"
 	// InOrder: a lease delivers each record once, in its reader's order, unless the
-	// record was left undone.
+	// record was left undone. It may leave out what an earlier owner has finished.
 	InOrder Rule = "order holds within a lease"
-	// DoneOnce: after a graceful change, the next owner repeats nothing, and no
-	// record is ever in two transactions that commit.
+	// DoneOnce: after a graceful change, the next owner repeats nothing, be it before
+	// the committed offset or in a finished range. No record is
+	// ever in two transactions that commit.
 	DoneOnce Rule = "no record is done twice"
 	// OneOwner: two members hold a partition at once only if one has lost it.
 	OneOwner Rule = "one member holds a partition"
@@ -129,6 +130,8 @@ func (c *Checker) add(e *Event) {
 		c.commit(e)
 	case Stored:
 		c.stored(e)
+	case EpochEnd:
+		c.epochEnd(e)
 	case Impaired, Recovered, Killed:
 		c.changeHealth(e)
 	case Calm:

@@ -67,11 +67,14 @@ const (
 	Released Kind = "released"
 	// Fetch is a request for a Partition from Offset, by name or by session.
 	Fetch Kind = "fetch"
-	// Commit is a request to commit Offset in a Partition.
+	// Commit is a request to commit Offset and Metadata in a Partition.
 	Commit Kind = "commit"
-	// Stored says that the broker holds Offset as a Partition's commit. Member is
-	// empty if the offset was found by polling.
+	// Stored says that the broker holds Offset and Metadata as a Partition's commit.
+	// Member is empty if the offset was found by polling.
 	Stored Kind = "stored"
+	// EpochEnd is a leader's answer that an epoch of a Partition ends at Offset. That
+	// is -1 for an error, or for an answer about another epoch.
+	EpochEnd Kind = "epoch end"
 )
 
 // What the test does.
@@ -113,7 +116,8 @@ const (
 	// CommitOffsets commits Offset in Partition.
 	CommitOffsets Op = "CommitOffsets"
 
-	OnAssigned Op = "OnAssigned" // of Partitions
+	// OnAssigned names Partitions. Its Call says whether the subscription has Ranges.
+	OnAssigned Op = "OnAssigned"
 	// OnRevoked names Partitions. Its Return is Overdue if its context has ended.
 	OnRevoked Op = "OnRevoked"
 	OnLost    Op = "OnLost" // of Partitions
@@ -176,6 +180,10 @@ type Event struct {
 	// does not hold callbacks back.
 	Polled bool `json:"polled,omitempty"`
 
+	// Ranges is set for a subscription that stores and skips finished ranges.
+	Ranges   bool   `json:"ranges,omitempty"`
+	Metadata string `json:"metadata,omitempty"`
+
 	Began     int64 `json:"began,omitempty"`
 	Delivered int64 `json:"delivered,omitempty"`
 	Overdue   bool  `json:"overdue,omitempty"`
@@ -213,6 +221,8 @@ func (e Event) String() string {
 	add(e.Order != "", "order=%s", e.Order)
 	add(e.Key != "", "key=%s", e.Key)
 	add(e.Polled, "polled")
+	add(e.Ranges, "ranges")
+	add(e.Metadata != "", "finished=%v", listedIn(&e))
 	add(e.Overdue, "overdue")
 	add(e.Remain, "remain")
 	add(e.Text != "", "%s", e.Text)

@@ -63,6 +63,7 @@ func (c *Checker) deliver(e *Event) {
 	if !s.moved() && e.Offset < t.floor {
 		c.fail(DoneOnce, e, "all before %d was done when the partition changed hands", t.floor)
 	}
+	c.checkNotRedone(t, e)
 	c.checkOrder(p, t, e)
 }
 
@@ -81,6 +82,7 @@ func (c *Checker) beginLease(p *partition, s *seat, e *Event) {
 	if t.lease != nil && !s.moved() && !t.deleted {
 		c.fail(InOrder, e, "a new lease began with no Seek or gap")
 	}
+	t.leases++
 	t.lease = &lease{id: e.Lease, era: e.Era, start: e.Offset, next: e.Offset, ordered: e.Order == ByPartition}
 	// The lease began at the highest place that explains its first record.
 	from := int64(0)
@@ -110,7 +112,11 @@ func (c *Checker) checkOrder(p *partition, t *tenure, e *Event) {
 	switch e.Order {
 	case ByPartition:
 		if skipped, found := l.skipped(p, t, r.from); found {
-			c.fail(InOrder, e, "record %d was skipped", skipped)
+			rule := InOrder
+			if _, done := p.finished.first(span{skipped, skipped + 1}); t.ranges && !done {
+				rule = NothingLost
+			}
+			c.fail(rule, e, "record %d was skipped", skipped)
 		}
 		l.next = r.to
 	case ByKey:
@@ -134,7 +140,7 @@ func (l *lease) skipped(p *partition, t *tenure, offset int64) (int64, bool) {
 		}
 		one := span{first, first + 1}
 		_, marked := l.marked.first(one)
-		if _, jumped := t.gaps.first(one); !marked && !jumped {
+		if _, jumped := t.gaps.first(one); !marked && !jumped && !t.maySkip(first) {
 			return first, true
 		}
 		r.from = one.to

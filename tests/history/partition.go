@@ -18,6 +18,8 @@ type partition struct {
 	// it, so that the next owner must find it.
 	stored  int64
 	trusted bool
+	// listed is the finished ranges of that commit.
+	listed spans
 	// floor is the offset below which a new owner must not read.
 	floor int64
 	// holders are the open tenures, and last is the latest to have begun.
@@ -91,6 +93,7 @@ func (c *Checker) changeLog(e *Event) {
 
 // pass checks a commit against what is done.
 func (c *Checker) pass(p *partition, e *Event) {
+	c.checkListed(p, e)
 	if first, found := p.unfinished(e.Offset); found {
 		c.fail(NothingLost, e, "the commit passes record %d, which is not done", first)
 		return
@@ -112,7 +115,10 @@ func (c *Checker) stored(e *Event) {
 			t.floor = min(t.floor, e.Offset)
 		}
 	}
-	p.stored = e.Offset
+	if e.Member != "" && !p.trusted && p.last != nil {
+		p.last.voided = true // it may have been under way for long, and replace newer ranges
+	}
+	p.stored, p.listed = e.Offset, listedIn(e)
 }
 
 func (c *Checker) transacted(e *Event) {

@@ -31,6 +31,7 @@ type tenure struct {
 	lease *lease
 	// gaps are the ranges that OnGap has reported.
 	gaps spans
+	inheritance
 }
 
 // mayBePaused reports whether a reader that ends at a time may have found the
@@ -72,6 +73,8 @@ func (c *Checker) beginTenure(m *member, name Partition, e *Event) {
 		s.sent = -1
 	}
 	t := &tenure{member: m, sub: e.Sub, began: e.At, rewound: len(s.moves) > 0}
+	t.ranges = e.Ranges
+	c.inherit(p, t, e)
 	for _, other := range p.holders {
 		if !m.impairedSince(e.At) && !other.member.impairedSince(e.At) {
 			c.overlaps = append(c.overlaps, overlap{*e, name, other, t})
@@ -90,13 +93,17 @@ func (c *Checker) raiseFloor(p *partition) {
 	case old == nil:
 	case old.rewound:
 		p.floor = 0
-	case old.ended != 0 && !old.forced && old.lease != nil && old.lease.era == p.era &&
-		!c.cfg.ManualCommits && !old.member.impairedSince(old.ending):
-		p.floor = max(p.floor, old.lease.committable(p, old.ragged))
+	case c.endedGracefully(old) && old.lease != nil && old.lease.era == p.era:
+		p.floor = max(p.floor, old.lease.committable(p, old.ragged || old.ranges))
 	}
 	if p.trusted && len(p.holders) == 0 {
 		p.floor = max(p.floor, p.stored)
 	}
+}
+
+// endedGracefully reports whether a tenure must have committed all that it did.
+func (c *Checker) endedGracefully(t *tenure) bool {
+	return t.ended != 0 && !t.forced && !c.cfg.ManualCommits && !t.member.impairedSince(t.ending)
 }
 
 func (c *Checker) beginEnding(m *member, name Partition, e *Event) {

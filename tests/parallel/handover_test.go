@@ -65,7 +65,7 @@ func TestRunFillsHolesBeforeItLetsGoAndStartsNothingBeyondThem(t *testing.T) {
 	eachEnding(t, func(t *testing.T, e *kit.Env, end ending) {
 		topic, c, s := e.Topic(1), e.Consumer(), newStall(e, at(0, 0))
 		e.Produce(topic, keyed("aabacaa")...)
-		sub := e.Subscribe(c, topic)
+		sub := e.Subscribe(c, topic, withoutRanges)
 		running := run(e, sub, func(ctx context.Context, rec kloop.Record) error {
 			defer func() { assert.NoError(t, ctx.Err(), "a graceful end cancels no handler") }()
 			return s.handle(ctx, rec)
@@ -90,7 +90,7 @@ func TestRunFillsTheHolesOfAPartitionThatWasPausedAndResumed(t *testing.T) {
 		topic, c := e.Topic(2), e.Consumer()
 		stalls := []*stall{newStall(e, at(0, 0)), newStall(e, everyRecord)}
 		e.Produce(topic, keyed("aaba")...)
-		sub, holed := e.Subscribe(c, topic), part(topic, 0)
+		sub, holed := e.Subscribe(c, topic, withoutRanges), part(topic, 0)
 		running := run(e, sub, func(ctx context.Context, rec kloop.Record) error {
 			return stalls[rec.Partition].handle(ctx, rec)
 		}, kloop.WithWorkers(2), byKey)

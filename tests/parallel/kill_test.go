@@ -119,9 +119,10 @@ func TestNoRecordIsMissedAfterAMemberIsKilled(t *testing.T) {
 			})
 			e.Produce(topic, spread(partitions, each, 32)...)
 
-			held := killed.await(1)[0].Partition
+			held, hasRanges := killed.await(1)[0].Partition, e.AtLeast("2.8")
 			e.Await("commits up to the held record, and work past it", func() bool {
-				return e.Committed(e.GroupID, topic)[held] >= neverFinished && len(killed.offsets(held)) > 3*neverFinished
+				stored := e.Commits(e.GroupID, topic)[held]
+				return stored.Offset >= neverFinished && hasRanges == (stored.Metadata != "") && len(killed.offsets(held)) > 3*neverFinished
 			})
 			kill()
 			require.EqualValues(t, neverFinished, e.Committed(e.GroupID, topic)[held])
@@ -131,7 +132,8 @@ func TestNoRecordIsMissedAfterAMemberIsKilled(t *testing.T) {
 			}
 			require.NoError(t, survivor.Close())
 			require.NoError(t, running.wait())
-			require.Equal(t, span(neverFinished, each), survived.sorted(held))
+			require.EqualValues(t, neverFinished, survived.sorted(held)[0])
+			require.Equal(t, hasRanges, len(survived.offsets(held)) < each-neverFinished, "whether finished records were skipped")
 			survived.add(killed.all()...)
 			for p := range int32(partitions) {
 				require.Equal(t, span(0, each), slices.Compact(survived.sorted(p)))

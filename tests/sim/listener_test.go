@@ -12,7 +12,7 @@ import (
 func (s *subscription) listener() kloop.Listener {
 	on := func(op history.Op) func(context.Context, []kloop.TopicPartition) error {
 		return func(ctx context.Context, tps []kloop.TopicPartition) error {
-			return s.callback(ctx, history.Event{Op: op, Partitions: partitions(tps...)}, tps)
+			return s.callback(ctx, history.Event{Op: op, Partitions: partitions(tps...), Ranges: s.ranges}, tps)
 		}
 	}
 	return kloop.Listener{

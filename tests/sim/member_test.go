@@ -147,6 +147,7 @@ func (m *member) subscribe(selection string) {
 	s.name = fmt.Sprint("s", len(m.subs)+1)
 	m.subs = append(m.subs, s)
 	m.mu.Unlock()
+	opts = append(opts, s.chooseRanges()...)
 
 	var sub *kloop.Subscription
 	err := m.call(history.Event{Op: "Subscribe", Sub: s.name, Text: fmt.Sprint(selection, " manual=", s.manual, " toEnd=", s.toEnd)}, func() (err error) {

@@ -16,6 +16,7 @@ type subscription struct {
 	m               *member
 	name, selection string
 	manual, toEnd   bool
+	ranges          bool
 	dice            *dice
 	sub             atomic.Pointer[kloop.Subscription]
 	// ending is set before Stop or Unsubscribe.

@@ -26,7 +26,7 @@ var goals = slices.Concat(
 	cross("cancel from ", sites...),
 	cross("call ", "Resume", "CommitOffsets", "Drain", "Mark", "Ack", "Status", "Committed", "Close in a hurry", "second reader"),
 	cross("mark ", "refused after revocation", "refused after Seek"),
-	cross("state ", "joining", "reconciling", "stable", "reader stalled", "static member", "inherited plan", "pattern"),
+	cross("state ", "joining", "reconciling", "stable", "reader stalled", "static member", "inherited plan", "pattern", "ranges stored"),
 	cross("gap ", "forward", "back"),
 	cross("fault ", "cut connection", "dropped reply", "lost reply", "late reply", "late request", "silence",
 		"error code", "fencing code", "moved leader", "moved coordinator", "retention", "deleted topic",

@@ -41,10 +41,11 @@ func parseRequest(data []byte) kmsg.Request {
 	return req
 }
 
-// parseReply returns nil for a reply that says nothing of the group.
+// parseReply returns nil for a reply that says nothing of the group or its offsets.
 func parseReply(req kmsg.Request, data []byte) kmsg.Response {
 	switch kmsg.Key(req.Key()) {
-	case kmsg.ConsumerGroupHeartbeat, kmsg.JoinGroup, kmsg.SyncGroup, kmsg.Heartbeat, kmsg.LeaveGroup, kmsg.OffsetCommit:
+	case kmsg.ConsumerGroupHeartbeat, kmsg.JoinGroup, kmsg.SyncGroup, kmsg.Heartbeat, kmsg.LeaveGroup, kmsg.OffsetCommit,
+		kmsg.OffsetForLeaderEpoch:
 		return decodeReply(req, data[4:])
 	default:
 		return nil
@@ -84,7 +85,8 @@ func (t *tap) sent(broker string, req kmsg.Request) {
 		for _, rt := range req.Topics {
 			topic, era := topics.resolve(rt.Topic, rt.TopicID)
 			for _, p := range rt.Partitions {
-				t.m.record(history.Event{Kind: history.Commit, Partition: history.Partition{Topic: topic, Index: p.Partition}, Offset: p.Offset, Era: era})
+				name := history.Partition{Topic: topic, Index: p.Partition}
+				t.m.record(history.Event{Kind: history.Commit, Partition: name, Offset: p.Offset, Metadata: *p.Metadata, Era: era})
 			}
 		}
 	case *kmsg.ConsumerGroupHeartbeatRequest:
@@ -166,6 +168,8 @@ func (t *tap) answered(req kmsg.Request, resp kmsg.Response) {
 	switch resp := resp.(type) {
 	case *kmsg.OffsetCommitResponse:
 		t.committed(req.(*kmsg.OffsetCommitRequest), resp)
+	case *kmsg.OffsetForLeaderEpochResponse:
+		t.epochEnds(req.(*kmsg.OffsetForLeaderEpochRequest), resp)
 	case *kmsg.ConsumerGroupHeartbeatResponse:
 		code = resp.ErrorCode
 		t.followEpoch(req.(*kmsg.ConsumerGroupHeartbeatRequest).MemberEpoch, resp)
@@ -232,11 +236,11 @@ func (t *tap) committed(req *kmsg.OffsetCommitRequest, resp *kmsg.OffsetCommitRe
 		history.Partition
 		era int
 	}
-	offsets := map[key]int64{}
+	sent := map[key]kmsg.OffsetCommitRequestTopicPartition{}
 	for _, rt := range req.Topics {
 		topic, era := w.topics.resolve(rt.Topic, rt.TopicID)
 		for _, p := range rt.Partitions {
-			offsets[key{history.Partition{Topic: topic, Index: p.Partition}, era}] = p.Offset
+			sent[key{history.Partition{Topic: topic, Index: p.Partition}, era}] = p
 		}
 	}
 	for _, rt := range resp.Topics {
@@ -247,7 +251,11 @@ func (t *tap) committed(req *kmsg.OffsetCommitRequest, resp *kmsg.OffsetCommitRe
 				t.m.note("the commit of %v is refused: %s", p, codeName(rp.ErrorCode))
 				continue
 			}
-			w.log.Record(history.Event{Kind: history.Stored, Member: t.m.name, Partition: p, Offset: offsets[key{p, era}], Era: era})
+			stored := sent[key{p, era}]
+			if *stored.Metadata != "" {
+				w.reach("state ranges stored")
+			}
+			w.log.Record(history.Event{Kind: history.Stored, Member: t.m.name, Partition: p, Offset: stored.Offset, Metadata: *stored.Metadata, Era: era})
 		}
 	}
 }
