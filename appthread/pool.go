@@ -88,7 +88,7 @@ func (p *pool) add(part *partition, entries []entry) (rotated bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	now := p.now()
-	if p.cfg.Linger > 0 {
+	if p.cfg.HandleBatch != nil {
 		for i := range entries {
 			entries[i].Due = sched.After(now, p.cfg.Linger)
 		}
@@ -111,9 +111,18 @@ func (p *pool) resume(now time.Duration) {
 	p.wakeWorkers(p.sched.Ready(now))
 }
 
+// caughtUp says that the source has no more records for a partition's batch.
+func (p *pool) caughtUp(part *partition) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	now := p.now()
+	p.sched.CaughtUp(part.work, now)
+	p.resume(now)
+}
+
 // setExhausted ends the linger of batches once there is nothing more to read.
 func (p *pool) setExhausted(on bool) {
-	if p.cfg.Linger == 0 {
+	if p.cfg.HandleBatch == nil {
 		return
 	}
 	p.mu.Lock()

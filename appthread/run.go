@@ -121,6 +121,9 @@ func (d *dispatcher) fill() bool {
 		bytes -= e.Bytes
 	}
 	d.addEntries(p)
+	if d.run.HandleBatch != nil && d.feed.Head(ls) == nil && len(d.source.redo[ls]) == 0 {
+		d.pool.caughtUp(p)
+	}
 	return true
 }
 

@@ -5,6 +5,25 @@ import (
 	"time"
 )
 
+// fillTime is how long a batch waits for records that the reader has at hand,
+// whatever its linger.
+const fillTime = 10 * time.Millisecond
+
+// CaughtUp says that the reader has no more records of a partition for now.
+func (s *Scheduler[T]) CaughtUp(p *Partition[T], now time.Duration) {
+	p.fillBy = 0
+	s.endLinger(p, now)
+	s.update(p)
+}
+
+// due returns the time before which a queue sleeps.
+func (s *Scheduler[T]) due(q *queue[T]) time.Duration {
+	if q.Failures == 0 {
+		return max(q.first().Due, q.partition.fillBy)
+	}
+	return q.first().Due
+}
+
 // lingers reports whether a queue sleeps only to let its batch fill up.
 func (s *Scheduler[T]) lingers(q *queue[T]) bool {
 	return s.cfg.BatchSize > 0 && q.in == &s.asleep && q.Failures == 0

@@ -112,6 +112,10 @@ func (s *Scheduler[T]) Done(c *Claim[T], r Result, now time.Duration) {
 			s.drop(q, i, now)
 		}
 	}
+	if p.fillBy > 0 && unfinished == 0 {
+		p.fillBy = now + fillTime
+		s.update(p) // if that makes room, the next batch can still grow
+	}
 	s.place(q, now)
 	s.update(p)
 }

@@ -11,6 +11,8 @@ const (
 	slowHandler = 500 * time.Microsecond
 	// largeRecord is the size above which a record is copied only if it is held up.
 	largeRecord = 64 << 10
+	// fewPartitions is how many may fill their batches without copying.
+	fewPartitions = 16
 )
 
 // usage counts records and their bytes. The waiting ones are part of the total.
@@ -57,11 +59,10 @@ func (s *Scheduler[T]) startWaiting(q *queue[T]) {
 // So one that will not be handled soon is copied, and then costs only its own bytes.
 func (s *Scheduler[T]) copyIfHeldUp(q *queue[T], n int) {
 	overtaken := s.finished-q.movedAt > s.cfg.Budget/4
-	trickles := s.lingers(q) && n < MaxClaim
 	switch {
-	case q.waiting || overtaken || trickles:
+	case q.waiting || overtaken:
 		s.copyAll(q)
-	case s.readsAhead():
+	case s.readsAhead() || s.cfg.BatchSize > 0 && s.active > fewPartitions:
 		for i := len(q.entries) - n; i < len(q.entries); i++ {
 			if q.entries[i].Bytes <= largeRecord {
 				s.copy(q, &q.entries[i])
@@ -154,12 +155,12 @@ func (s *Scheduler[T]) inFlight(p *Partition[T]) int {
 }
 
 // hasRoomAgain reports whether a full partition is down to half its bounds, or has
-// any room while a worker would otherwise stand idle.
+// any room while a batch is short or a worker would otherwise stand idle.
 func (s *Scheduler[T]) hasRoomAgain(p *Partition[T]) bool {
 	records, bytes := s.room(p)
 	if records <= 0 || bytes <= 0 {
 		return false
 	}
 	halfEmpty := records >= s.inFlight(p) && bytes >= p.held.bytes-p.held.waitingBytes
-	return halfEmpty || s.ready == 0 && s.cfg.Order != ByPartition
+	return halfEmpty || p.held.records/2 < s.cfg.BatchSize || s.ready == 0 && s.cfg.Order != ByPartition
 }

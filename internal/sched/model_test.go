@@ -79,6 +79,9 @@ func (m *model) add(t *rapid.T, p int) {
 		}
 	}
 	m.Add(m.partitions[p], entries, m.now)
+	if rapid.Bool().Draw(t, "caught up") {
+		m.CaughtUp(m.partitions[p], m.now)
+	}
 }
 
 func (m *model) next(t *rapid.T) bool {

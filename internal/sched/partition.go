@@ -36,6 +36,8 @@ type Partition[T any] struct {
 	// batchEnds are the offsets at which the next batches must end, the nearest last.
 	// They outlast Reset, since a transaction that fails rewinds its partition.
 	batchEnds []int64
+	// fillBy is how long the next batch waits for the reader. It is 0 after CaughtUp.
+	fillBy time.Duration
 
 	held   usage
 	full   bool

@@ -89,12 +89,14 @@ func (s *Scheduler[T]) place(q *queue[T], now time.Duration) {
 		s.charge(q, 0, -q.bytes)
 		p.queues.remove(q)
 		s.spare.put(q)
-	case q.first().Due <= now || s.batchIsComplete(q):
+	case s.due(q) <= now || s.batchIsComplete(q):
 		q.enter(&p.ready.queues, q.first().Offset)
 	default:
-		q.enter(&s.asleep, int64(q.first().Due))
+		q.enter(&s.asleep, int64(s.due(q)))
 		if !s.lingers(q) {
 			s.startWaiting(q)
+		} else if p.fillBy == 0 {
+			s.copyAll(q)
 		}
 	}
 }

@@ -100,6 +100,9 @@ func New[T any](cfg Config[T]) *Scheduler[T] {
 // Add queues records of a partition, in the order of their offsets. They should
 // fit into what Room has returned.
 func (s *Scheduler[T]) Add(p *Partition[T], entries []Entry[T], now time.Duration) {
+	if s.cfg.BatchSize > 0 {
+		p.fillBy = now + fillTime
+	}
 	for len(entries) > 0 {
 		n, key := 1, entries[0].Key
 		switch s.cfg.Order {

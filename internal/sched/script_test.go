@@ -22,7 +22,7 @@ import (
 //
 //	new [order=key|none] [workers=N] [max-in-flight=N] [count-waiting] [budget=N] [batch=N]
 //	limiter name=L rate=N burst=N   makes a limiter, or changes it
-//	add p=P [keys=aab | n=N] [from=N] [bytes=N] [due=D] [limiter=L]
+//	add p=P [keys=aab | n=N] [from=N] [bytes=N] [due=D] [limiter=L] [more]
 //	next                            one worker asks for a claim
 //	next all                        workers ask until there is none
 //	work n=N [each=D]               one worker takes and finishes N claims
@@ -182,6 +182,9 @@ func (s *script) add(t *testing.T, d *datadriven.TestData) {
 		s.ends[name]++
 	}
 	s.Add(s.partition(name), entries, s.now)
+	if !d.HasArg("more") {
+		s.CaughtUp(s.partition(name), s.now)
+	}
 }
 
 // next returns the name of a new claim, or "".

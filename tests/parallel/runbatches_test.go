@@ -75,6 +75,26 @@ func TestRunBatchesLingersFromTheFirstRecord(t *testing.T) {
 	})
 }
 
+func TestABacklogComesInFullBatchesWhateverTheLinger(t *testing.T) {
+	t.Parallel()
+	for _, linger := range []time.Duration{0, 10 * time.Millisecond} {
+		t.Run(linger.String(), func(t *testing.T) {
+			eachWorkerCount(t, func(t *testing.T, e *kit.Env, workers kloop.RunOption) {
+				topic, c := filled(e, 3, 1600), e.Consumer()
+				var sizes [3][]int
+				require.NoError(t, e.Subscribe(c, topic, toEnd).RunBatches(e.Context(), 500, linger, func(_ context.Context, recs []kloop.Record) error {
+					sizes[recs[0].Partition] = append(sizes[recs[0].Partition], len(recs))
+					time.Sleep(50 * time.Millisecond)
+					return nil
+				}, workers))
+				for _, got := range sizes {
+					require.Equal(t, []int{500, 500, 500, 100}, got)
+				}
+			})
+		})
+	}
+}
+
 func TestALingeringBatchIsHandledAndCommittedAtTheEnd(t *testing.T) {
 	eachEnding(t, func(t *testing.T, e *kit.Env, end ending) {
 		topic, c, done := filled(e, 1, 3), e.Consumer(), newJournal(e)
