@@ -87,6 +87,7 @@ func (s *source) take(ls *lease.Progress, r *Record) bool {
 		}
 		r.Topic, r.Partition, r.Receipt = ls.Topic, ls.Partition, Receipt{lease: ls, from: cursor.LastEnd}
 		cursor.Next, cursor.LastEnd = end, end
+		ls.Saw(r.Offset, r.Timestamp)
 		ls.Take(end)
 		s.turn.left--
 		s.count++

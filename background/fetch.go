@@ -152,6 +152,7 @@ func (f *fetching) deliver(deliveries []fetcher.Delivery) {
 		p := f.parts.ofFetcher(d.Partition)
 		chunk := &feed.Chunk{Lease: p.lease.Lease, From: d.From, End: d.End, Buf: d.Buf, ID: d.ID}
 		chunk.Decoder.Init(d.Data, d.Buf, d.Aborted)
+		p.lease.Fetched(lease.Sample{Offset: d.From, Time: batch.FirstTimestamp(d.Data)})
 		p.sub.Feed.Push(chunk)
 		fed[p.sub.Feed] = true
 	}

@@ -46,6 +46,9 @@ func (t *timeline) add(s Sample, done int64) {
 }
 
 func (l *Lease) addSample(s Sample) {
+	if s.Time.IsZero() {
+		return
+	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.timeline.add(s, l.marks.Load()&^endedBit)
@@ -65,10 +68,11 @@ func (l *Lease) SampleAt(offset int64) Sample {
 func (c *Control) Fetched(s Sample) { c.addSample(s) }
 
 // Saw is told the timestamp of each record that the reader takes. It keeps only one
-// that differs from the last by over a second and a hundredth of its age, so most
+// that differs from the last by a second or a hundredth of its age, so most
 // records cost a comparison.
 func (p *Progress) Saw(offset int64, written time.Time) {
-	if second := written.Unix(); second < p.Cursor.SampledFrom || second > p.Cursor.SampledTo {
+	second := written.Unix()
+	if second < p.Cursor.SampledFrom || second > p.Cursor.SampledTo {
 		p.sample(offset, written)
 	}
 }
@@ -76,7 +80,5 @@ func (p *Progress) Saw(offset int64, written time.Time) {
 func (p *Progress) sample(offset int64, written time.Time) {
 	slack := max(int64(time.Since(written).Seconds())/100, 0)
 	p.Cursor.SampledFrom, p.Cursor.SampledTo = written.Unix()-slack, written.Unix()+slack
-	if !written.IsZero() {
-		p.addSample(Sample{offset, written})
-	}
+	p.addSample(Sample{offset, written})
 }
