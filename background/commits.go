@@ -128,8 +128,8 @@ func (c *committer) onCommitOffsets(e events.CommitOffsets) {
 		p.lease.Replace(point.Offset)
 		p.dropRanges()
 		p.collected, p.commit.Done, entries[i] = point.Offset, point, p.commit
-		p.lease.SetRangesLimit(p.rangesLimit())
 		c.queue.Force(p.commit)
+		p.lease.SetRangesLimit(0) // if the partition is halted, Run must fill its holes after all
 	}
 	c.queue.Wait(entries, c.now.Add(requestTimeout), e.Done)
 }

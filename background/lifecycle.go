@@ -203,6 +203,7 @@ func (l *lifecycle) onCallbackDone(c *call, err error) {
 			l.setPhase(p, phaseRevokeDue)
 		default:
 			l.setPhase(p, phaseActive)
+			p.ranges.ownStart = p.start == startByApplication
 			p.fetch.Start()
 			l.commits.refresh.onAssigned(p)
 		}

@@ -18,6 +18,9 @@ type rangeState struct {
 	placedAt int64
 	// inheritedEpoch is the epoch that came with the ranges of an earlier owner, or -1.
 	inheritedEpoch int32
+	// ownStart is set if the application chose where reading began, as one does that
+	// keeps its own offsets. The next owner will probably do so too, and load no ranges.
+	ownStart bool
 }
 
 // newRangeState turns ranges on only for a topic with an id. Without one, they could
@@ -103,9 +106,9 @@ func (p *partition) dropInheritedRanges() {
 	p.saveRanges(nil)
 }
 
-// offerRanges tells Run, before a halt, whether it can leave holes behind.
+// offerRanges tells Run whether it can leave holes behind when the partition is halted.
 func (p *partition) offerRanges() {
-	if p.ranges.on {
+	if p.ranges.on && !p.ranges.ownStart {
 		p.collectMarks()
 		p.lease.SetRangesLimit(p.rangesLimit())
 	}

@@ -67,8 +67,27 @@ func TestAStartThatTheApplicationChoosesLoadsNoRanges(t *testing.T) {
 		topic, c := keyedTopic(e, "axbc"), e.Consumer()
 		leaveRanges(e, topic, 3)
 		require.Equal(t, span(1, 4), readRestOn(e, c, topic, kloop.WithListener(kloop.Listener{
-			OnAssigned: func(ctx context.Context, tps []kloop.TopicPartition) error { return c.Seek(ctx, tps[0], kloop.AtOffset(1)) },
+			OnAssigned: func(ctx context.Context, tps []kloop.TopicPartition) error {
+				return c.Seek(ctx, tps[0], kloop.AtOffset(1))
+			},
 		})))
+	})
+}
+
+func TestRunFillsHolesForAnApplicationThatKeepsItsOwnOffsets(t *testing.T) {
+	eachRanges(t, func(t *testing.T, e *kit.Env) {
+		topic, c, s := keyedTopic(e, "baaba"), e.Consumer(), newStall(e, at(0, 1))
+		run(e, e.Subscribe(c, topic, kloop.WithListener(kloop.Listener{
+			OnAssigned: func(ctx context.Context, tps []kloop.TopicPartition) error {
+				return c.Seek(ctx, tps[0], kloop.AtOffset(0))
+			},
+		})), s.handle, kloop.WithWorkers(2), byKey)
+		s.done.await(2)
+		closed := closing(e, c)
+		awaitRevoking(e, c)
+		s.release.fire()
+		require.NoError(t, closed.wait())
+		require.EqualValues(t, 4, stored(e, topic).Offset)
 	})
 }
 

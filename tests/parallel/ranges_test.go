@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/IBM/sarama"
 	"github.com/stretchr/testify/require"
 
 	"github.com/kloop/kloop"
@@ -121,8 +122,8 @@ func TestEveryReaderSkipsWhatTheLastOwnerFinished(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			eachRanges(t, func(t *testing.T, e *kit.Env) {
 				topic := keyedTopic(e, "axbcxx")
-				for range 3 {
-					e.Produce(topic, keyed(strings.Repeat("defg", 50))...)
+				for _, codec := range []sarama.CompressionCodec{sarama.CompressionSnappy, sarama.CompressionNone, sarama.CompressionSnappy} {
+					e.Producer(cluster.Codec(codec)).Produce(topic, keyed(strings.Repeat("defg", 50))...)
 				}
 				leaveRanges(e, topic, 603)
 				require.EqualValues(t, 1, stored(e, topic).Offset)
