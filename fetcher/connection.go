@@ -25,6 +25,7 @@ type Dial struct {
 	Request
 	broker *broker
 	conn   *connection
+	sent   time.Time
 }
 
 // connection carries one fetch at a time.
@@ -91,12 +92,15 @@ func (bs *brokers) dial(now time.Time, b *broker, conn *connection) {
 	conn.to.Addr, conn.usedAt = bs.cluster.Addr(b.node), now
 	noTopics := &kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{}}
 	call := wire.Call{Req: noTopics, MinVersion: 7, MaxVersion: 13}
-	bs.agenda.out.Dials = append(bs.agenda.out.Dials, &Dial{Request{call, conn.to}, b, conn})
+	bs.agenda.out.Dials = append(bs.agenda.out.Dials, &Dial{Request{call, conn.to}, b, conn, now})
 }
 
 // HandleDial takes the outcome of a dial.
 func (f *Fetcher) HandleDial(now time.Time, d *Dial, err error) {
 	f.agenda.replan = true
+	if err == nil {
+		d.broker.link.MeasureRoundTrip(now, now.Sub(d.sent))
+	}
 	switch {
 	case !slices.Contains(d.broker.extras, d.conn): // the main one, or one that was given up
 	case err != nil:

@@ -71,7 +71,7 @@ func (w *endWatch) look(now time.Time, parts []*Partition) {
 	for _, l := range due {
 		w.asking[l.kind.node] = true
 	}
-	due.send(w.cluster, &w.agenda.out)
+	due.send(now, w.cluster, &w.agenda.out)
 }
 
 // handle takes the answers. A failure is no partition's, as none was to be fetched.

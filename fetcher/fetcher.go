@@ -230,6 +230,9 @@ func (f *Fetcher) WaitsForReader() bool { return f.locator.gapWaits || f.brokers
 
 // HandleLookup takes the reply to a lookup.
 func (f *Fetcher) HandleLookup(now time.Time, l *Lookup, reply wire.Reply) {
+	if b := f.brokers.find(l.kind.node); b != nil && reply.Err == nil {
+		b.link.MeasureRoundTrip(now, now.Sub(l.sent))
+	}
 	if l.kind.question == askEndForLag {
 		f.ends.handle(l, reply)
 	} else {

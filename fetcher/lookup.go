@@ -25,6 +25,7 @@ type Request struct {
 type Lookup struct {
 	Request
 	kind  lookupKind
+	sent  time.Time
 	asked []Asked
 	named map[kafka.TopicPartition]bool
 }
@@ -59,7 +60,7 @@ func (all *lookups) add(kind lookupKind, p *Partition) {
 	l.named[p.TopicPartition] = true
 }
 
-func (all lookups) send(cluster *metadata.Cluster, out *Output) {
+func (all lookups) send(now time.Time, cluster *metadata.Cluster, out *Output) {
 	for _, l := range all {
 		slices.SortFunc(l.asked, func(a, b Asked) int { return a.Partition.Compare(b.Partition.TopicPartition) })
 		if l.kind.question == askEpochEnd {
@@ -69,6 +70,7 @@ func (all lookups) send(cluster *metadata.Cluster, out *Output) {
 		}
 		l.To = wire.Endpoint{Addr: cluster.Addr(l.kind.node), Kind: wire.ConnControl}
 		l.Tentative = cluster.Hinted(l.kind.node)
+		l.sent = now
 		out.Lookups = append(out.Lookups, l)
 	}
 }
@@ -111,7 +113,7 @@ func (l *locator) plan(alarm *backoff.Alarm) {
 			due.add(l.kindFor(p), p)
 		}
 	}
-	due.send(l.cluster, &a.out)
+	due.send(alarm.Now, l.cluster, &a.out)
 }
 
 func (l *locator) kindFor(p *Partition) lookupKind {

@@ -317,9 +317,9 @@ func (bs *brokers) deliver(now time.Time, req *Fetch, buf *buffer.Buf, records [
 	}
 	req.broker.recordsAt = now
 	if req.grant != nil {
-		req.broker.link.Measure(len(buf.B), now.Sub(req.sent))
-	} else if took := now.Sub(req.sent) - req.Wait; took > 0 && slices.ContainsFunc(records, func(r received) bool { return r.data.Left > 0 }) {
-		req.broker.link.Measure(len(buf.B), took)
+		req.broker.link.Measure(len(buf.B), now.Sub(req.sent), 0)
+	} else if slices.ContainsFunc(records, func(r received) bool { return r.data.Left > 0 }) {
+		req.broker.link.Measure(len(buf.B), now.Sub(req.sent), req.Wait)
 	}
 
 	shared := &flow.Memory{Bytes: cap(buf.B)}

@@ -2,6 +2,7 @@ package fetcher
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"time"
 
@@ -33,8 +34,11 @@ func (f *Fetch) Node() int32 { return f.broker.node }
 // Topics lists the topics that the fetch covers, including those that only its session
 // names. It must be called before the reply is handled.
 func (f *Fetch) Topics() (topics []string) {
-	for _, p := range f.standing() {
-		topics = append(topics, p.Topic)
+	if f.conn == f.broker.main {
+		return slices.Sorted(maps.Keys(f.broker.session.topics))
+	}
+	for _, e := range f.named {
+		topics = append(topics, e.partition.Topic)
 	}
 	slices.Sort(topics)
 	return slices.Compact(topics)

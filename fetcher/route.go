@@ -94,6 +94,13 @@ func (bs *brokers) route(p *Partition) {
 	}
 }
 
+func (bs *brokers) find(node int32) *broker {
+	if i := slices.IndexFunc(bs.all, func(b *broker) bool { return b.node == node }); i >= 0 {
+		return bs.all[i]
+	}
+	return nil
+}
+
 // moveTo has the partition fetched from a node, or from none if that is -1.
 func (bs *brokers) moveTo(p *Partition, node int32) {
 	from := p.route.broker
@@ -112,12 +119,11 @@ func (bs *brokers) moveTo(p *Partition, node int32) {
 	if node < 0 {
 		return
 	}
-	i := slices.IndexFunc(bs.all, func(b *broker) bool { return b.node == node })
-	if i < 0 {
-		i = len(bs.all)
-		bs.all = append(bs.all, newBroker(node))
+	to := bs.find(node)
+	if to == nil {
+		to = newBroker(node)
+		bs.all = append(bs.all, to)
 	}
-	to := bs.all[i]
 	if to.partitions == 0 {
 		bs.flow.AddLink(to.link)
 	}

@@ -15,6 +15,7 @@ import (
 type session struct {
 	id, epoch int32 // epoch 0 asks for a new session, and ends the old one
 	members   map[kafka.TopicPartition]*member
+	topics    map[string]int // how many members each has
 	// pending holds the partitions that the next request may have to add, change or forget.
 	pending map[*Partition]struct{}
 	// withoutID counts the members that have no topic id. byName is set if the
@@ -157,9 +158,10 @@ func (s *session) put(e entry) bool {
 		}
 	}
 	if s.members == nil {
-		s.members = map[kafka.TopicPartition]*member{}
+		s.members, s.topics = map[kafka.TopicPartition]*member{}, map[string]int{}
 	}
 	s.members[p.TopicPartition] = m
+	s.topics[p.Topic]++
 	if p.TopicID == (kafka.TopicID{}) {
 		s.withoutID++
 	}
@@ -169,6 +171,10 @@ func (s *session) put(e entry) bool {
 
 func (s *session) remove(p *Partition) {
 	delete(s.members, p.TopicPartition)
+	s.topics[p.Topic]--
+	if s.topics[p.Topic] == 0 {
+		delete(s.topics, p.Topic)
+	}
 	if p.TopicID == (kafka.TopicID{}) {
 		s.withoutID--
 	}

@@ -61,14 +61,22 @@ func (w *Window) WouldPin(now time.Time, bytes, replyBytes int) bool {
 		return false
 	case replyBytes > quota/2:
 		return true
+	case w.Buffered() && now.Sub(w.chunks[0].arrived) >= longStay:
+		return true
+	case w.lastStay < 0:
+		return !w.quota.readsQuickly
 	}
-	return w.lastStay < 0 || w.lastStay >= longStay || w.Buffered() && now.Sub(w.chunks[0].arrived) >= longStay
+	return w.lastStay >= longStay
 }
 
 // Fill buffers a chunk, and returns the id for its Release. memory is nil if the
 // chunk has no data.
 func (w *Window) Fill(now time.Time, data Data, memory *Memory) uint64 {
 	c := chunk{id: w.quota.controller.nextSerial(), bytes: data.Bytes, arrived: now}
+	if w.batch > 0 && data.Left > 0 {
+		// Batches of one size are not cut off once that size is known. These vary.
+		w.cutOff = max(data.CutOff, (3*w.cutOff+data.CutOff)/4)
+	}
 	if memory != nil {
 		c.charge = memory.hold(w.quota)
 		w.batch = data.Bytes / max(data.Batches, 1)
@@ -78,7 +86,6 @@ func (w *Window) Fill(now time.Time, data Data, memory *Memory) uint64 {
 	}
 	w.left = data.Left
 	if data.Left > 0 {
-		w.cutOff += (data.CutOff - w.cutOff) / 2
 		w.grow(now, data.Bytes)
 	}
 	w.chunks = append(w.chunks, c)
@@ -98,6 +105,7 @@ func (w *Window) Release(now time.Time, id uint64) {
 	w.buffered -= c.bytes
 	c.charge.release()
 	w.lastStay = now.Sub(c.arrived)
+	w.quota.readsQuickly = w.lastStay < longStay
 	w.shrink()
 }
 

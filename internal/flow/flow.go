@@ -104,7 +104,7 @@ func (c *Controller) pollBytes(l *Link) int {
 	if single == len(c.quotas) {
 		total *= single
 	}
-	return min(total/max(len(c.links), 1), maxPollBytes, l.limit)
+	return min(total/max(len(c.links), 1), maxPollBytes, l.fetchBytes())
 }
 
 // quotaBytes is each quota's part of the budget.
@@ -122,6 +122,8 @@ type Quota struct {
 	used       int // by chunks
 	reserved   int // by grants whose replies have not come
 	exhausted  bool
+	// readsQuickly is set if the last chunk that was read had not stayed long.
+	readsQuickly bool
 
 	// These count its open windows: all, those behind, and those that wait for
 	// room with nothing buffered.

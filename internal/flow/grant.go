@@ -181,5 +181,5 @@ func (c *Controller) grantBytes(l *Link) int {
 	for _, other := range c.links {
 		grants += min(other.Connections, other.behind)
 	}
-	return min(c.cfg.Budget/4*3/grants, c.cfg.fetchCap(), l.limit)
+	return min(c.cfg.Budget/4*3/grants, c.cfg.fetchCap(), l.fetchBytes())
 }

@@ -13,6 +13,12 @@ const (
 	fetchTime = 2 * time.Second
 	// minFetchBytes is the least to which a slow link shrinks a fetch.
 	minFetchBytes = 16 << 10
+	// A link is near if a fetch lasts nearRoundTrips and still runs at nearRate bytes a
+	// second. Larger fetches would then cost memory and gain nothing. The rate rules out
+	// a broker that is close by but has slow storage.
+	nearRoundTrips = 16
+	nearRate       = 50 << 20
+	nearFetchBytes = 8 << 20
 	// readerWaitLasts is how long more connections are wanted after the reader last
 	// had to wait for the link.
 	readerWaitLasts = 5 * time.Second
@@ -31,9 +37,14 @@ type Link struct {
 	behind, unknown int // open windows, by lag
 	batch           int // the mean size of a batch in the last chunk
 
-	limit int // the most that one fetch should ask for
+	limit int // the size of a fetch that takes about the target time
 	// took is how long the last fetch took, and latency the last small one.
-	took, latency  time.Duration
+	took, latency time.Duration
+	// roundTrip is the quickest of the recent requests for no records, made at roundTripAt.
+	roundTrip   time.Duration
+	roundTripAt time.Time
+	near        bool
+
 	inFlight       int // grants
 	grantedAt      time.Time
 	readerWaitedAt time.Time
@@ -53,8 +64,23 @@ func (c *Controller) RemoveLink(l *Link) {
 	clear(l.queues)
 }
 
-// Measure takes the size of a reply that had records, and how long it took.
-func (l *Link) Measure(bytes int, took time.Duration) {
+// MeasureRoundTrip takes the time of a request that the broker answers at once.
+func (l *Link) MeasureRoundTrip(now time.Time, took time.Duration) {
+	if took < l.roundTrip || now.Sub(l.roundTripAt) > time.Minute {
+		l.roundTrip, l.roundTripAt = took, now
+	}
+}
+
+// Measure takes the size of a reply that had records, how long it took, and how much
+// of that time the broker may have spent waiting for records.
+func (l *Link) Measure(bytes int, took, wait time.Duration) {
+	if bytes >= startBytes/2 {
+		l.near = !l.roundTripAt.IsZero() && took >= nearRoundTrips*l.roundTrip && float64(bytes) >= nearRate*took.Seconds()
+	}
+	if wait > 0 && took <= wait {
+		return
+	}
+	took -= wait
 	l.took = max(took, time.Microsecond)
 	if bytes <= 2*minFetchBytes {
 		l.latency = took
@@ -65,6 +91,14 @@ func (l *Link) Measure(bytes int, took time.Duration) {
 	} else {
 		l.limit = max(possible, l.limit)
 	}
+}
+
+// fetchBytes is the most that one fetch should ask for.
+func (l *Link) fetchBytes() int {
+	if l.near {
+		return min(l.limit, nearFetchBytes)
+	}
+	return l.limit
 }
 
 // target is how long a fetch may take. Where even a small one is slow, as with
@@ -81,6 +115,9 @@ func (l *Link) saturated(now time.Time) bool {
 func (l *Link) WantedConnections(now time.Time) int {
 	if l.saturated(now) || now.Sub(l.readerWaitedAt) > readerWaitLasts {
 		return min(l.behind, 1)
+	}
+	if l.near {
+		return min(l.behind, 2)
 	}
 	return min(l.behind, MaxConnections)
 }

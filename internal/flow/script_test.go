@@ -18,6 +18,7 @@ import (
 //	budget N [partition-cap=N] [fetch-cap=N]   start afresh
 //	add P... [link=L] [quota=Q] [behind]       open partitions
 //	connections L N                            so many can carry grants
+//	round-trip L D                             a lookup took so long
 //	poll L                                     print the sizes of a long poll
 //	grant                                      print the grants that can be given now
 //	reply G [batch=N] [cut-off=N] [left=N]     answer grant G in full
@@ -80,6 +81,12 @@ func (s *script) number(text string) int {
 	return n
 }
 
+func (s *script) duration(text string) time.Duration {
+	d, err := time.ParseDuration(text)
+	require.NoError(s.t, err)
+	return d
+}
+
 func (s *script) option(key, otherwise string) string {
 	s.d.MaybeScanArgs(s.t, key, &otherwise)
 	return otherwise
@@ -139,9 +146,9 @@ func (s *script) run() {
 		p.window.Drop()
 		p.chunks = nil
 	case "wait":
-		d, err := time.ParseDuration(s.word(0))
-		require.NoError(s.t, err)
-		s.now = s.now.Add(d)
+		s.now = s.now.Add(s.duration(s.word(0)))
+	case "round-trip":
+		s.link(s.word(0)).MeasureRoundTrip(s.now, s.duration(s.word(1)))
 	case "state":
 		s.state()
 	default:
@@ -212,7 +219,7 @@ func (s *script) grant() {
 
 func (s *script) reply(g sentGrant) {
 	g.Done()
-	g.Link.Measure(g.Bytes, s.now.Sub(g.at))
+	g.Link.Measure(g.Bytes, s.now.Sub(g.at), 0)
 	for _, part := range g.Parts {
 		p := s.owner(part.Window)
 		p.granted = false

@@ -13,6 +13,8 @@ const (
 	// cutOffRatio keeps a fetch this many times as large as the cut-off batch at its
 	// end, which the broker has to send again.
 	cutOffRatio = 16
+	// manyBatches is the size of a fetch in batches from which a cut-off one is negligible.
+	manyBatches = 32
 	// maxChunks bounds the chunks that wait in one partition.
 	maxChunks = 16
 )
@@ -43,7 +45,7 @@ type Window struct {
 	size   int
 	left   int // about how much the log had after the last chunk
 	batch  int // the mean size of the last chunk's batches, or 0
-	cutOff int // the moving mean of the bytes that were cut off
+	cutOff int // the most that has lately been cut off
 
 	chunks    []chunk
 	buffered  int
@@ -158,7 +160,7 @@ func (w *Window) wanted() int {
 // is cut off. It leaves some room for batches to vary, and keeps to the user's cap.
 func (w *Window) wholeBatches(bytes int) int {
 	batch := cmp.Or(w.batch, w.link.batch)
-	if batch > 0 && bytes < cutOffRatio*batch {
+	if batch > 0 && bytes < manyBatches*batch {
 		bytes = max(bytes/batch, 1)*batch + batch/64
 	}
 	return max(min(bytes, w.quota.controller.cfg.partitionCap()), 1)
@@ -173,11 +175,13 @@ func (w *Window) Missed() {
 // grow follows a chunk that left the partition behind. If the reader had emptied
 // the buffer by then, it reads faster than fetches of this size come.
 func (w *Window) grow(now time.Time, bytes int) {
-	if len(w.chunks) > 0 {
+	if len(w.chunks) > 0 || w.link == nil {
 		return
 	}
-	w.size = min(max(w.size, growth*bytes), maxFetchBytes)
-	if w.lastStay < longStay && w.link != nil {
+	if !w.link.near {
+		w.size = min(max(w.size, growth*bytes), maxFetchBytes)
+	}
+	if w.lastStay < longStay {
 		w.link.readerWaitedAt = now
 	}
 }

@@ -3,15 +3,20 @@ package flow
 import (
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"runtime"
+	"slices"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"github.com/IBM/sarama"
 	"github.com/stretchr/testify/require"
 
 	"github.com/kloop/kloop"
 	"github.com/kloop/kloop/tests/cluster"
+	"github.com/kloop/kloop/tests/cluster/slowlink"
 )
 
 func TestEachByteIsFetchedOnceWhileTheWorkersStayBusy(t *testing.T) {
@@ -84,5 +89,68 @@ func TestTheHeapStaysNearTheBudgetBehindAStalledReader(t *testing.T) {
 				require.Less(t, held, budget*3/2)
 			})
 		})
+	}
+}
+
+// Only some partitions fit into the budget at a time, so others always wait for room.
+func TestNothingIsFetchedTwiceWhenBatchesOutnumberTheBudget(t *testing.T) {
+	cluster.RunFake(t, func(t *testing.T, c *cluster.Cluster) {
+		valueBytes := scaled(80_000)
+		b := newBacklog(t, c, 100, 0, 2*100*10*valueBytes, valueBytes)
+		for _, workers := range []int{1, 16} {
+			const handler = 50 * time.Millisecond
+			client := b.connect(near)
+			took := b.readN(client, run(kloop.WithWorkers(workers)), b.records, func(kloop.Record) { time.Sleep(handler) })
+			client.close()
+			require.Less(t, client.network.Received(), b.records*valueBytes*11/10, "%d workers", workers)
+			require.Less(t, took, time.Duration(b.records/workers)*handler*10/9, "%d workers", workers)
+		}
+	})
+}
+
+func TestStalledPartitionsGiveTheirRoomToOthersOnce(t *testing.T) {
+	const partitions, stalled = 100, 90
+	cluster.RunFake(t, func(t *testing.T, c *cluster.Cluster) {
+		valueBytes := scaled(80_000)
+		b := newBacklog(t, c, partitions, 0, 3*partitions*10*valueBytes, valueBytes)
+		client, anHourOn := b.connect(near), time.Now().Add(time.Hour)
+		delayed := kloop.WithNotBefore(func(rec kloop.Record) time.Time {
+			if rec.Partition < stalled {
+				return anHourOn
+			}
+			return time.Time{}
+		})
+		var handled atomic.Int64
+		b.start(client, run(kloop.WithWorkers(4), delayed), func(kloop.Record) { handled.Add(1) })
+		time.Sleep(time.Minute)
+		require.EqualValues(t, (partitions-stalled)*b.each.Records(), handled.Load())
+
+		before := client.network.Received()
+		time.Sleep(time.Minute)
+		require.Less(t, client.network.Received()-before, 20*valueBytes, "more than offsets and empty replies")
+	})
+}
+
+// kfake sends whole batches only.
+func TestKafkaCutsLittleOffAtTheEndOfAFetch(t *testing.T) {
+	const partitions, valueBytes = 4, 10_000
+	c := cluster.Real(t)
+	b := &backlog{Cluster: c, t: t, topic: c.Topic(partitions), partitions: partitions}
+	producer, random := c.Producer(func(cfg *sarama.Config) { cfg.Producer.Flush.Frequency = 20 * time.Millisecond }), rand.New(rand.NewPCG(1, 2))
+	for range 60 {
+		var recs []cluster.Record
+		for partition := range int32(partitions) {
+			recs = append(recs, slices.Repeat([]cluster.Record{{Partition: partition, Value: make([]byte, valueBytes)}}, 5+random.IntN(30))...)
+		}
+		producer.Produce(b.topic, recs...)
+		b.records += len(recs)
+	}
+	for _, handler := range []time.Duration{0, 500 * time.Microsecond} {
+		client := b.connect(slowlink.Shape{}, kloop.WithBufferBytes(defaultBudget))
+		b.readN(client, records, b.records, func(kloop.Record) { time.Sleep(handler) })
+		fetched := float64(client.network.Received()) / float64(b.records*valueBytes)
+		t.Logf("handler %v: fetched %.3f", handler, fetched)
+		require.Less(t, fetched, 1.1)
+		client.close()
 	}
 }
