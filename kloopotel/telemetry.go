@@ -1,7 +1,7 @@
 // Package kloopotel reports a kloop consumer to OpenTelemetry: metrics from its
 // hooks and its status, and process spans that link to the producers' spans. Names
 // follow version 1.45.0 of the semantic conventions for messaging where those have
-// one. docs/telemetry.md lists them.
+// one. docs/operations.md lists them.
 package kloopotel
 
 import (

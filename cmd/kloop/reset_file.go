@@ -18,7 +18,7 @@ import (
 
 const offsetsFileVersion = 1
 
-// offsetsFile is what --save writes and --restore reads. docs/command.md describes it.
+// offsetsFile is what --save writes and --restore reads. README.md describes it.
 type offsetsFile struct {
 	Version int           `json:"version"`
 	Group   string        `json:"group"`

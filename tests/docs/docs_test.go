@@ -57,12 +57,30 @@ func TestEverySnippetIsCompiled(t *testing.T) {
 	require.Positive(t, count)
 }
 
-func TestEveryLinkLeadsToAFile(t *testing.T) {
-	link := regexp.MustCompile(`\]\(([\w./-]+)(#[\w-]+)?\)`)
-	for name, text := range files(t, ".md") {
+// anchors returns the anchors of a page's headings, as GitHub makes them.
+func anchors(page string) (all []string) {
+	punctuation := regexp.MustCompile(`[^\w -]`)
+	for _, heading := range regexp.MustCompile(`(?m)^#+ (.*)$`).FindAllStringSubmatch(page, -1) {
+		words := punctuation.ReplaceAllString(strings.ToLower(heading[1]), "")
+		all = append(all, strings.ReplaceAll(words, " ", "-"))
+	}
+	return all
+}
+
+func TestEveryLinkLeadsToAFileAndAHeading(t *testing.T) {
+	link := regexp.MustCompile(`\]\(([\w./-]*)(?:#([\w-]+))?\)`)
+	pages := files(t, ".md")
+	for name, text := range pages {
 		for _, match := range link.FindAllStringSubmatch(text, -1) {
-			_, err := fs.Stat(repo, path.Join(path.Dir(name), match[1]))
+			target, anchor := name, match[2]
+			if match[1] != "" {
+				target = path.Join(path.Dir(name), match[1])
+			}
+			_, err := fs.Stat(repo, target)
 			assert.NoError(t, err, "a link in %s", name)
+			if anchor != "" {
+				assert.Contains(t, anchors(pages[target]), anchor, "a link from %s to %s", name, target)
+			}
 		}
 	}
 }
