@@ -80,7 +80,11 @@ func (s status) partition(p *partition) events.PartitionStatus {
 
 // ageAt estimates the age of the record at an offset.
 func (s status) ageAt(p *partition, offset int64) time.Duration {
-	sample := p.lease.SampleAt(offset)
+	sample, grew := p.lease.SampleAt(offset), p.fetch.Grew
+	notFetched := sample.Offset < grew.Offset && grew.Offset <= offset
+	if notFetched || sample.Time.IsZero() {
+		sample.Time = grew.Time
+	}
 	if sample.Time.IsZero() {
 		return 0
 	}

@@ -75,7 +75,7 @@ func (w *endWatch) look(now time.Time, parts []*Partition) {
 }
 
 // handle takes the answers. A failure is no partition's, as none was to be fetched.
-func (w *endWatch) handle(l *Lookup, reply wire.Reply) {
+func (w *endWatch) handle(now time.Time, l *Lookup, reply wire.Reply) {
 	delete(w.asking, l.kind.node)
 	if reply.Err != nil {
 		w.cluster.Suspect(l.To.Addr)
@@ -89,7 +89,7 @@ func (w *endWatch) handle(l *Lookup, reply wire.Reply) {
 		case !answered || got.err != nil:
 			w.cluster.Refresh()
 		case got.offset >= 0 && got.offset != p.End:
-			p.setEnd(got.offset)
+			p.setEnd(now, got.offset)
 			p.touch()
 		}
 	}

@@ -234,7 +234,7 @@ func (f *Fetcher) HandleLookup(now time.Time, l *Lookup, reply wire.Reply) {
 		b.link.MeasureRoundTrip(now, now.Sub(l.sent))
 	}
 	if l.kind.question == askEndForLag {
-		f.ends.handle(l, reply)
+		f.ends.handle(now, l, reply)
 	} else {
 		f.locator.handle(now, l, reply)
 	}

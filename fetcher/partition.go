@@ -72,12 +72,20 @@ type Failing struct {
 	emptyReplies int
 }
 
+// Growth says that the log was first seen to have a record at Offset at Time.
+type Growth struct {
+	Offset int64
+	Time   time.Time
+}
+
 // Partition is the fetcher's state of one partition.
 type Partition struct {
 	Spec
 	Failing Failing
 	// End is the log's readable end as last heard of, or -1.
 	End int64
+	// Grew is when End was last seen to move past a position that had reached it.
+	Grew Growth
 
 	agenda *agenda
 	stage  stage
@@ -119,7 +127,7 @@ func (p *Partition) Start() {
 // Seek forgets the position and the buffer, and finds a new position.
 func (p *Partition) Seek(to kafka.Position) {
 	p.window.Drop()
-	p.From, p.PreviousTopic = to, nil
+	p.From, p.PreviousTopic, p.Grew = to, nil, Growth{}
 	p.cursor.offset, p.cursor.epochs = -1, nil
 	p.set(backPressured, false)
 	p.clearFailure()

@@ -119,7 +119,11 @@ func (p *Partition) FirstEnd() (offset int64, fetched bool) {
 }
 
 // setEnd takes the log's end, as a broker has reported it.
-func (p *Partition) setEnd(end int64) {
+func (p *Partition) setEnd(now time.Time, end int64) {
+	at := p.cursor.offset
+	if end > at && (p.End <= at || p.Grew.Time.IsZero()) {
+		p.Grew = Growth{at, now}
+	}
 	p.End = end
 	if p.cursor.firstEnd < 0 {
 		p.cursor.firstEnd = end

@@ -174,7 +174,7 @@ func (bs *brokers) takeReply(now time.Time, req *Fetch, reply FetchReply) (recor
 			continue
 		}
 		if data.ErrorCode == 0 {
-			bs.noteEnd(req, p, m, data)
+			bs.noteEnd(now, req, p, m, data)
 		}
 		if req.stands(p) {
 			req.finish(p)
@@ -209,7 +209,7 @@ func (f *Fetch) finder() func(kafka.TopicPartition) (*Partition, *member) {
 
 // noteEnd takes the log's end even from a reply that no longer stands, since a
 // session reports each end only once.
-func (bs *brokers) noteEnd(req *Fetch, p *Partition, m *member, data *batch.Partition) {
+func (bs *brokers) noteEnd(now time.Time, req *Fetch, p *Partition, m *member, data *batch.Partition) {
 	end := max(data.HighWatermark, -1)
 	if bs.cfg.ReadCommitted && data.LastStable >= 0 {
 		end = data.LastStable
@@ -218,7 +218,7 @@ func (bs *brokers) noteEnd(req *Fetch, p *Partition, m *member, data *batch.Part
 		m.end = end
 	}
 	if req.stands(p) || p.route.broker == req.broker && end > p.End {
-		p.setEnd(end)
+		p.setEnd(now, end)
 		p.state |= endReported
 		p.touch()
 	}
@@ -268,7 +268,7 @@ func (bs *brokers) takeOmitted(now time.Time, req *Fetch, reply FetchReply, p *P
 	throttled := reply.ThrottleMillis > 0
 	m := req.broker.session.memberOf(p)
 	if req.conn == req.broker.main && m.end >= 0 && !req.full && !throttled && (!mayNotFit || p.End < 0) {
-		p.setEnd(m.end)
+		p.setEnd(now, m.end)
 	}
 	switch {
 	case p.lag() != flow.Behind:

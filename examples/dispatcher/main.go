@@ -31,7 +31,10 @@ func main() {
 // dispatch posts each record's value to the endpoint of the customer that its key names.
 func dispatch(ctx context.Context, sub *kloop.Subscription, endpoints map[string]string, dead kloop.Sender) error {
 	limiter := rate.NewLimiter(500, 50)
-	return sub.Run(ctx, func(ctx context.Context, rec kloop.Record) error { return post(ctx, endpoints[string(rec.Key)], rec.Value) },
+	send := func(ctx context.Context, rec kloop.Record) error {
+		return post(ctx, endpoints[string(rec.Key)], rec.Value)
+	}
+	return sub.Run(ctx, send,
 		kloop.WithWorkers(200), kloop.WithOrder(kloop.OrderByKey),
 		kloop.WithLimiter(func(kloop.Record) *rate.Limiter { return limiter }),
 		kloop.WithHandlerTimeout(10*time.Second),

@@ -46,7 +46,9 @@ func TestNoRecordIsLostWhenEveryKindOfWaitMeetsPausesSkipsAndRebalances(t *testi
 			return c, run(e, e.Subscribe(c, topic, kloop.WithBufferReuse()), handle, append(opts,
 				kloop.WithRetry(1<<30, time.Millisecond, 50*time.Millisecond), kloop.WithHandlerTimeout(10*time.Millisecond),
 				kloop.WithLimiter(func(kloop.Record) *rate.Limiter { return limiter }),
-				kloop.WithNotBefore(func(rec kloop.Record) time.Time { return time.Now().Add(time.Duration(rec.Offset%3) * time.Millisecond) }))...)
+				kloop.WithNotBefore(func(rec kloop.Record) time.Time {
+					return time.Now().Add(time.Duration(rec.Offset%3) * time.Millisecond)
+				}))...)
 		}
 		c, running := member()
 		dice := rand.New(rand.NewPCG(1, 2))
