@@ -66,3 +66,33 @@ func (c *Cluster) ShareMembers(group string) (members int) {
 	})
 	return members
 }
+
+// ShareLag returns how many of a topic's records a share group may still deliver,
+// or -1 if it has not fetched every partition.
+func (c *Cluster) ShareLag(group, topic string) (lag int64) {
+	c.t.Helper()
+	asked := kmsg.DescribeShareGroupOffsetsRequestGroupTopic{Topic: topic}
+	for p := range c.Partitions(topic) {
+		asked.Partitions = append(asked.Partitions, p)
+	}
+	c.retry("describe the offsets of share group "+group, func() error {
+		req := kmsg.NewPtrDescribeShareGroupOffsetsRequest()
+		req.Groups = []kmsg.DescribeShareGroupOffsetsRequestGroup{{GroupID: group, Topics: []kmsg.DescribeShareGroupOffsetsRequestGroupTopic{asked}}}
+		resp, err := req.RequestWith(c.ctx, c.admin)
+		if err != nil {
+			return err
+		}
+		lag = 0
+		for _, t := range resp.Groups[0].Topics {
+			for _, p := range t.Partitions {
+				if p.ErrorCode != 0 || p.Lag < 0 {
+					lag = -1
+					return nil
+				}
+				lag += p.Lag
+			}
+		}
+		return kerr.ErrorForCode(resp.Groups[0].ErrorCode)
+	})
+	return lag
+}
