@@ -43,6 +43,11 @@ type Span struct {
 // Len counts the span's records.
 func (s Span) Len() int { return int(s.Last - s.First + 1) }
 
+// Failed returns the result of a span whose records have all failed.
+func (s Span) Failed(ack AckType, err error) Result {
+	return Result{TopicPartition: s.TopicPartition, First: s.First, Records: s.Len(), Ack: ack, Err: err}
+}
+
 // Overlaps reports whether two spans have a record in common.
 func (s Span) Overlaps(other Span) bool {
 	return s.Acquisition == other.Acquisition && s.First <= other.Last && other.First <= s.Last
@@ -86,6 +91,8 @@ func (l *lock) weight() int {
 	}
 	return l.len()
 }
+
+func (l *lock) unfinished() bool { return l.ack == Unfinished }
 
 // awaitsSending reports whether the lock has an acknowledgement that is not on the wire.
 func (l *lock) awaitsSending() bool { return l.ack != Unfinished && l.sent == Unfinished }

@@ -16,6 +16,9 @@ const (
 
 	// worthFetching is how many records are worth a request, however many are spare.
 	worthFetching = 500
+	// bulkLinger is how long a fetch in bulk waits for the records of the last one to
+	// be finished. Their acknowledgements make room under the broker's limit on locks.
+	bulkLinger = 2 * time.Millisecond
 )
 
 // Next returns the requests that are due.
@@ -52,6 +55,10 @@ func (ss *Sessions) acksDue(now time.Time, s *session) bool {
 	return s.anyLock((*lock).awaitsSending)
 }
 
+func (ss *Sessions) lingers(now time.Time, want Want) bool {
+	return want.Spare >= bulkFrom && now.Before(ss.activeAt.Add(bulkLinger))
+}
+
 // planFetches shares the wanted records out among the brokers. Any fetch may
 // bring all that it asks for, so together they never ask for more than is wanted.
 func (ss *Sessions) planFetches(now time.Time, want Want) []*Request {
@@ -72,6 +79,9 @@ func (ss *Sessions) planFetches(now time.Time, want Want) []*Request {
 	next := slices.DeleteFunc(slices.Clone(ss.sessions), func(s *session) bool { return !s.free(now) || !s.canFetch(now) })
 	takeTurns := records < len(next)
 	next = slices.DeleteFunc(next, func(s *session) bool { return s.tooSoon(now, someHaveRecords) })
+	if ss.lingers(now, want) {
+		next = slices.DeleteFunc(next, func(s *session) bool { return s.anyLock((*lock).unfinished) })
+	}
 	slices.SortStableFunc(next, func(a, b *session) int { return cmp.Compare(a.lastFetch, b.lastFetch) })
 
 	wait := min(max(now.Sub(ss.activeAt)/2, minWait), maxWait, ss.lockTime/4, ss.cfg.MaxWait)

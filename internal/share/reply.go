@@ -1,6 +1,7 @@
 package share
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -122,7 +123,15 @@ func requeue(now time.Time, p *partition) {
 func (ss *Sessions) answered(now time.Time, s *session, req *Request, parts []PartitionReply) {
 	byID := make(map[PartitionID]*PartitionReply, len(parts))
 	for i := range parts {
-		byID[parts[i].PartitionID] = &parts[i]
+		part := &parts[i]
+		// A reply may list a partition once for its acknowledgements and again for its records.
+		if earlier := byID[part.PartitionID]; earlier != nil {
+			if len(earlier.Ranges) > 0 {
+				earlier, part = part, earlier
+			}
+			part.Err, part.AckErr = cmp.Or(part.Err, earlier.Err), cmp.Or(part.AckErr, earlier.AckErr)
+		}
+		byID[part.PartitionID] = part
 	}
 	if req.asked > 0 {
 		s.hasRecords = false

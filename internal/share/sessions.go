@@ -182,7 +182,7 @@ func (ss *Sessions) Start(now time.Time, span Span) {
 // Acknowledge queues an acknowledgement for the records of a span that are still
 // locked and have none yet. It returns the others.
 func (ss *Sessions) Acknowledge(now time.Time, span Span, ack AckType) Result {
-	missing := Result{TopicPartition: span.TopicPartition, First: span.First, Records: span.Len(), Ack: ack}
+	missing := span.Failed(ack, fault.ErrLockLost)
 	ss.unfinished(span, func(p *partition, l *lock) {
 		ss.queue(now, p, l, ack)
 		missing.Records -= l.len()
@@ -195,7 +195,7 @@ func (ss *Sessions) Acknowledge(now time.Time, span Span, ack AckType) Result {
 
 // HoldsUnfinished reports whether any locked record has no acknowledgement yet.
 func (ss *Sessions) HoldsUnfinished() bool {
-	return ss.anyLock(func(l *lock) bool { return l.ack == Unfinished })
+	return ss.anyLock((*lock).unfinished)
 }
 
 func (ss *Sessions) anyLock(match func(*lock) bool) bool {
@@ -351,6 +351,9 @@ func (ss *Sessions) Wake(alarm *backoff.Alarm) {
 		if s.flight == nil && !s.hasRecords {
 			alarm.Add(s.probeAt())
 			alarm.Add(s.restUntil)
+		}
+		if s.flight == nil && s.hasRecords {
+			alarm.Add(ss.activeAt.Add(bulkLinger))
 		}
 		for _, p := range s.partitions {
 			alarm.Add(p.retry.At())

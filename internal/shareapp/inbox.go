@@ -189,11 +189,17 @@ func (b *inbox) SetFatal(err error) {
 func (b *inbox) Abandon() (running []share.Span) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.run != nil {
-		b.run.withdraw(func(rec *appthread.Record) bool {
-			running = append(running, shareloop.SpanOf(rec))
-			return true
-		}, fault.ErrClosed)
+	if b.run == nil {
+		return nil
+	}
+	for _, w := range b.run.workers {
+		if w.task.rec == nil {
+			continue
+		}
+		if !w.withdrawn.Swap(true) {
+			running = append(running, shareloop.SpanOf(w.task.rec))
+		}
+		w.cancel(fault.ErrClosed)
 	}
 	return running
 }
@@ -214,7 +220,7 @@ func (b *inbox) Collect(now time.Time) shareloop.Report {
 	report.Due = backoff.Earlier(report.Due, surplusAt)
 	report.Polled, report.Ran = b.poll.holder != 0, b.ran
 	report.Load.Ready = b.queue.len
-	if b.poll.waiting {
+	if b.poll.waiting && b.queue.len == 0 { // with any record the call is about to return
 		report.Load.Idle = b.pollRecords
 	}
 	if b.run != nil {

@@ -13,9 +13,9 @@ const collectEvery = 5 * time.Millisecond
 
 // news is what the reader has done since the loop last collected it.
 type news struct {
-	progress share.Progress
-	started  []share.Span
-	acks     []shareloop.Ack
+	progress      share.Progress
+	started       []share.Span
+	acks, tooLate []shareloop.Ack
 	// collectAt is when the loop comes back by itself; zero if it has to be woken.
 	collectAt time.Time
 }
@@ -36,7 +36,7 @@ func (n *news) take(now time.Time) shareloop.Report {
 	default:
 		collectAt = time.Time{}
 	}
-	report := shareloop.Report{Progress: n.progress, Started: n.started, Acks: n.acks, Due: collectAt}
+	report := shareloop.Report{Progress: n.progress, Started: n.started, Acks: n.acks, TooLate: n.tooLate, Due: collectAt}
 	*n = news{collectAt: collectAt}
 	return report
 }

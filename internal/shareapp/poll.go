@@ -29,6 +29,7 @@ func (c *Client) Poll(ctx context.Context) ([]appthread.Record, error) {
 	defer func() { b.poll.waiting = false }()
 	for {
 		if b.closed {
+			b.wakeLoop() // which may be waiting for the records of the last call
 			return nil, fault.ErrClosed
 		}
 		if err := b.readErr(); err != nil {

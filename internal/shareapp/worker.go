@@ -2,11 +2,13 @@ package shareapp
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"sync/atomic"
 	"time"
 
 	"github.com/kloop/kloop/internal/attempt"
+	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/goroutine"
 	"github.com/kloop/kloop/internal/notify"
 	"github.com/kloop/kloop/internal/share"
@@ -154,6 +156,9 @@ func (w *worker) finish(now time.Duration, out outcome) {
 	switch {
 	case w.withdrawn.Load():
 		b.news.progress.Finished++
+		if out.ack.Final() && errors.Is(context.Cause(w.ctx), fault.ErrLockLost) {
+			b.news.tooLate = append(b.news.tooLate, shareloop.Ack{Span: shareloop.SpanOf(rec), Type: out.ack})
+		}
 	case out.ack != share.Unfinished:
 		b.news.progress.Finished++
 		b.news.acknowledge(shareloop.SpanOf(rec), out.ack)

@@ -38,13 +38,18 @@ func (l *loop) onResult(r share.Result) {
 		return
 	}
 	l.port.Notifier.ShareOutcome(r.TopicPartition, notify.Lost, r.Records)
-	if r.Ack == share.Release {
+	if r.Ack != share.Release {
+		l.log.warn("records will be delivered again", describe(r))
+	}
+	l.noteFailure(r)
+}
+
+// noteFailure keeps a failed accept or reject for Flush and Close to report.
+func (l *loop) noteFailure(r share.Result) {
+	if !r.Ack.Final() {
 		return
 	}
-	l.log.warn("records will be delivered again", describe(r))
-	if r.Ack.Final() {
-		l.flushes.failed.add(r)
-	}
+	l.flushes.failed.add(r)
 	if l.closing != nil {
 		l.closing.failed.add(r)
 	}

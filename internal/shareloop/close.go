@@ -43,13 +43,8 @@ type closing struct {
 
 func (l *loop) beginClose(now time.Time, e Close) {
 	if l.closing == nil {
-		l.closing = &closing{}
+		l.closing = &closing{failed: l.unreported()}
 		l.closing.shorten(now, l.cfg.CloseTimeout)
-		// Run has redone or passed on what failed earlier. An application that
-		// acknowledges by itself has yet to hear of it.
-		if !l.report.Ran {
-			l.closing.failed = slices.Clone(l.flushes.failed)
-		}
 	}
 	c := l.closing
 	c.graceEnd = backoff.Earlier(c.graceEnd, now.Add(e.Grace))
@@ -57,6 +52,16 @@ func (l *loop) beginClose(now time.Time, e Close) {
 		c.shorten(now, e.Deadline.Sub(now))
 	}
 	l.group.coord.SetDeadline(now, c.finishBy.Add(-minLeave), c.finishBy)
+}
+
+// unreported returns the failures from before Close that it has to report. Run
+// goes on after a failure, so there they count only if the partition is still failing.
+func (l *loop) unreported() failures {
+	partitions := l.sessions.Status()
+	return slices.DeleteFunc(slices.Clone(l.flushes.failed), func(f share.Result) bool {
+		failing := func(p share.PartitionStatus) bool { return p.TopicPartition == f.TopicPartition && p.Err != nil }
+		return l.report.Ran && !slices.ContainsFunc(partitions, failing)
+	})
 }
 
 func (c *closing) shorten(now time.Time, span time.Duration) {
@@ -77,10 +82,7 @@ func (l *loop) advanceClose(now time.Time) {
 		running := l.reader.Abandon()
 		l.collect(now) // a handler may have returned just now
 		for _, span := range running {
-			c.failed.add(share.Result{
-				TopicPartition: span.TopicPartition, First: span.First, Records: span.Len(),
-				Ack: share.Unfinished, Err: errStillRunning,
-			})
+			c.failed.add(span.Failed(share.Unfinished, errStillRunning))
 		}
 		l.sessions.Close(now)
 		c.stage = endingSessions

@@ -119,7 +119,7 @@ func (d *decoder) records(topic string, from *kmsg.ShareFetchResponseTopicPartit
 	for _, r := range ranges {
 		room += min(r.LastOffset-r.FirstOffset+1, maxPresized)
 	}
-	out := delivery{acquisition: part.Acquisition, records: make([]appthread.Record, 0, min(room, maxPresized))}
+	out := delivery{acquisition: part.Acquisition, records: make([]appthread.Record, 0, min(room, maxPresized, int64(len(from.Records))))}
 
 	var (
 		batches batch.Decoder
@@ -142,6 +142,9 @@ func (d *decoder) records(topic string, from *kmsg.ShareFetchResponseTopicPartit
 			}
 			if len(ranges) > 0 && ranges[0].FirstOffset <= rec.Offset {
 				out.add(&rec, ranges[0])
+				if ranges[0].LastOffset == rec.Offset {
+					ranges = ranges[1:]
+				}
 			}
 		}
 	}

@@ -64,8 +64,7 @@ type Reader interface {
 	SetFatal(err error)
 	// Abandon ends the contexts of the handlers that still run, and returns their records.
 	Abandon() []share.Span
-	// Collect returns what has happened since it was last called. The loop
-	// may use the report's slices until it calls again.
+	// Collect returns what has happened since it was last called.
 	Collect(now time.Time) Report
 	// WakeAt asks to be woken when no more than this many records wait for a worker.
 	WakeAt(ready int)
@@ -84,6 +83,8 @@ type Report struct {
 	// Started records have been given to the application.
 	Started []share.Span
 	Acks    []Ack
+	// TooLate are for records that were finished after their locks were lost.
+	TooLate []Ack
 	// Running counts the handlers that have not returned.
 	Running int
 	// Polled is set from a Poll that returned records until the next one.

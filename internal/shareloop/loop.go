@@ -11,6 +11,7 @@ import (
 	"github.com/kloop/kloop/events"
 	"github.com/kloop/kloop/internal/backoff"
 	"github.com/kloop/kloop/internal/coordinator"
+	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/metadata"
 	"github.com/kloop/kloop/internal/notify"
 	"github.com/kloop/kloop/internal/share"
@@ -147,7 +148,12 @@ func (l *loop) collect(now time.Time) {
 		l.sessions.Start(now, span)
 	}
 	for _, ack := range l.report.Acks {
-		l.sessions.Acknowledge(now, ack.Span, ack.Type)
+		if missing := l.sessions.Acknowledge(now, ack.Span, ack.Type); missing.Records > 0 {
+			l.noteFailure(missing)
+		}
+	}
+	for _, ack := range l.report.TooLate {
+		l.noteFailure(ack.Failed(ack.Type, fault.ErrLockLost))
 	}
 }
 

@@ -105,6 +105,49 @@ func TestCloseReportsAnEarlierFailureThatFlushHasNot(t *testing.T) {
 	})
 }
 
+func TestCloseUnderRunReportsFinishedWorkOnlyWhileItsLeaderIsStillFailing(t *testing.T) {
+	for name, healed := range map[string]bool{"still failing": false, "recovered": true} {
+		t.Run(name, func(t *testing.T) {
+			runFake(t, 1, func(t *testing.T, e *env) {
+				e.Fill(e.topic, 1)
+				var seen outcomes
+				link, leader := e.Link(), e.Leader(e.topic, 0)
+				c := e.member(seen.option(), kloop.WithDialer(link.Dial))
+				e.start(c, func(ctx context.Context, r kloop.Record) error {
+					if r.Deliveries() == 1 {
+						link.Refuse(leader)
+						<-ctx.Done()
+					}
+					return nil
+				}, kloop.WithWorkers(2))
+				e.awaitOutcome(&seen, kloop.ShareLost, 1)
+				if !healed {
+					require.ErrorContains(t, c.Close(), "at offset 0: the record was not accepted")
+					return
+				}
+				link.Heal()
+				e.awaitOutcome(&seen, kloop.ShareAccepted, 1)
+				require.NoError(t, c.Close())
+			})
+		})
+	}
+}
+
+func TestCloseEndsAHandlerThatHasAcknowledgedItsOwnRecord(t *testing.T) {
+	runFake(t, 1, func(t *testing.T, e *env) {
+		e.Fill(e.topic, 1)
+		c := e.member()
+		require.NoError(t, c.Run(e.Context(), func(ctx context.Context, r kloop.Record) error {
+			assert.NoError(t, c.Accept(r))
+			assert.NoError(t, c.Close())
+			<-ctx.Done()
+			assert.ErrorIs(t, context.Cause(ctx), kloop.ErrClosed)
+			return nil
+		}))
+		require.NoError(t, c.Close())
+	})
+}
+
 func TestCloseIsQuickWhenIdleEvenWithEveryBrokerSilent(t *testing.T) {
 	for name, most := range map[string]time.Duration{"healthy": time.Second, "silent": 9 * time.Second} {
 		t.Run(name, func(t *testing.T) {
@@ -136,7 +179,11 @@ func TestCloseGivesAnotherGoroutineTimeToAcknowledgeWhatItPolled(t *testing.T) {
 		require.NoError(t, c.Accept(recs[0]))
 		_, err := c.Poll(e.Context())
 		require.ErrorIs(t, err, kloop.ErrClosed)
+		polledAgain := time.Now()
 		require.NoError(t, receive(e, closed))
+		if !cluster.IsReal() {
+			require.Zero(t, time.Since(polledAgain), "the grace ends with the next Poll")
+		}
 		require.Equal(t, map[int64]int{1: 2}, e.remaining())
 	})
 }
