@@ -57,6 +57,7 @@ func (c *Client) Close(ctx context.Context, leave kafka.LeaveMode) error {
 	w.waitForClose()
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.releaseEnded()
 	return c.closed.get(w.subs...)
 }
 

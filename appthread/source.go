@@ -13,7 +13,7 @@ import (
 )
 
 // source turns a feed's chunks into records, on the reader's goroutine. A batch
-// is decompressed only when its first record is wanted.
+// is decompressed only in the turn that delivers its first record.
 type source struct {
 	feed    *feed.Reader
 	port    *events.Port
@@ -120,6 +120,9 @@ func (s *source) advance(c *feed.Chunk) bool {
 		s.err = ls.Fault(ls.Cursor.Next, err)
 	case !more:
 		s.finish(c, c.End)
+	default:
+		// Only this turn's batches are decompressed, so that none has to wait for the next.
+		c.Decoder.InflateAhead(&s.scratch, min(c.End, ls.Cursor.Next+int64(s.turn.left)), s.parked.limit-s.parked.bytes)
 	}
 	return more
 }

@@ -178,7 +178,9 @@ func (p *parked) hasRoom(c *feed.Chunk) bool {
 // add parks c. The latest chunk keeps its batch whatever its size. Older ones
 // beyond the limit lose theirs, and decompress it again later.
 func (p *parked) add(c *feed.Chunk) {
-	if c.Decoder.Remaining() == 0 || c.Dropped() {
+	if c.Dropped() {
+		c.Decoder.ReleaseBatch()
+	} else if c.Decoder.Remaining() == 0 {
 		c.Decoder.CloseBatch()
 	}
 	if c.Decoder.Inflated() == 0 {

@@ -4,6 +4,7 @@
 // [ParseFetch] runs on an I/O goroutine and reads only the reply's fields and
 // the batch headers. A [Decoder] then runs on the reader's goroutine, where it
 // checks CRCs, applies transactions and decompresses one batch at a time.
+// [Decoder.InflateAhead] moves the decompression to other goroutines.
 package batch
 
 import (

@@ -25,8 +25,8 @@ var errCutShort = errors.New("the data is cut short")
 
 // decompress returns the decompressed form of src, which the batch at offset
 // holds, and under Reuse the buffer that backs it.
-func (s *Scratch) decompress(c codec, magic byte, src []byte, offset int64) ([]byte, *buffer.Buf, error) {
-	out := output{limit: s.maxBatch(), reuse: s.Reuse}
+func (s *Scratch) decompress(c codec, magic byte, src []byte, offset int64, limit int) ([]byte, *buffer.Buf, error) {
+	out := output{limit: limit, reuse: s.Reuse}
 	var err error
 	switch c {
 	case codecGzip:

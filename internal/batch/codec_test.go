@@ -14,7 +14,7 @@ import (
 )
 
 func unpack(s *Scratch, c codec, src []byte) ([]byte, error) {
-	b, buf, err := s.decompress(c, magicV2, src, 0)
+	b, buf, err := s.decompress(c, magicV2, src, 0, s.maxBatch())
 	defer buf.Release()
 	if s.Reuse {
 		b = bytes.Clone(b)
@@ -45,7 +45,7 @@ func TestTheCapIsExactForEveryCodec(t *testing.T) {
 func TestDecompressedBatchesWasteLittle(t *testing.T) {
 	eachMode(t, compressors, func(t *testing.T, p packer, s *Scratch) {
 		for _, n := range []int{100, 5000, 70_000} {
-			b, _, err := s.decompress(p.codec, magicV2, p.pack(prose(1, n)), 0)
+			b, _, err := s.decompress(p.codec, magicV2, p.pack(prose(1, n)), 0, s.maxBatch())
 			require.NoError(t, err)
 			require.LessOrEqual(t, cap(b), n+n/4+smallWaste)
 		}

@@ -39,6 +39,9 @@ type Decoder struct {
 	buf    *buffer.Buf
 	txns   *transactions // nil if none was aborted
 	err    error
+
+	ahead   []*job // later batches that are being decompressed, in order
+	aheadTo int    // where in data InflateAhead goes on
 }
 
 // Init starts on a partition's Data, which buf backs. The caller keeps its
@@ -63,7 +66,7 @@ func (d *Decoder) NextBatch(s *Scratch, from int64) (bool, error) {
 		if opened {
 			return true, nil
 		}
-		d.ReleaseBatch()
+		d.releaseOpen()
 		if d.err == nil {
 			d.passed = d.end
 			d.advance()
@@ -78,7 +81,7 @@ func (d *Decoder) NextBatch(s *Scratch, from int64) (bool, error) {
 func (d *Decoder) CloseBatch() {
 	if d.records != nil {
 		d.finish()
-		d.ReleaseBatch()
+		d.releaseOpen()
 		d.advance()
 	}
 }
@@ -103,17 +106,29 @@ func (d *Decoder) Backing() *buffer.Buf {
 	return d.buf
 }
 
-// Inflated returns how many bytes of decompressed data the Decoder holds.
-func (d *Decoder) Inflated() int {
-	if d.compressed {
-		return len(d.records)
+// Inflated returns how many bytes of decompressed data the Decoder holds, or has
+// set aside for batches ahead.
+func (d *Decoder) Inflated() (n int) {
+	for _, j := range d.ahead {
+		n += j.limit
 	}
-	return 0
+	if d.compressed {
+		n += len(d.records)
+	}
+	return n
 }
 
-// ReleaseBatch releases the decompressed bytes. The next NextBatch opens the same
+// ReleaseBatch releases all decompressed bytes. The next NextBatch opens the same
 // batch again. It is also the way to finish with a Decoder.
 func (d *Decoder) ReleaseBatch() {
+	for _, j := range d.ahead {
+		j.cancel()
+	}
+	d.ahead, d.aheadTo = nil, 0
+	d.releaseOpen()
+}
+
+func (d *Decoder) releaseOpen() {
 	if d.inflated != nil {
 		d.inflated.Release()
 		d.inflated = nil
@@ -227,9 +242,13 @@ func (d *Decoder) openBatch(s *Scratch, b []byte) error {
 
 // inflate makes the decompressed form of src the open batch's records.
 func (d *Decoder) inflate(s *Scratch, c codec, magic byte, src []byte) error {
-	records, buf, err := s.decompress(c, magic, src, d.base)
-	if err != nil {
-		return err
+	records, buf := d.takeAhead(s)
+	if records == nil {
+		var err error
+		records, buf, err = s.decompress(c, magic, src, d.base, s.maxBatch())
+		if err != nil {
+			return err
+		}
 	}
 	d.records, d.inflated, d.compressed = records, buf, true
 	s.dropSlab()

@@ -39,10 +39,15 @@ type Scratch struct {
 	zstd      *zstd.Decoder
 	gzip      *gzip.Reader
 	gzipInput bytes.Reader
+	inflaters *inflaters // nil until InflateAhead needs them
 }
 
-// Empty returns a Scratch with the same settings and none of the memory.
+// Empty waits for the goroutines of InflateAhead, and returns a Scratch with the
+// same settings and none of the memory.
 func (s *Scratch) Empty() Scratch {
+	if s.inflaters != nil {
+		s.inflaters.running.Wait()
+	}
 	return Scratch{MaxBatch: s.MaxBatch, ReadCommitted: s.ReadCommitted, Reuse: s.Reuse}
 }
 

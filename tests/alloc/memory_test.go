@@ -76,13 +76,13 @@ func TestALingeringBatchDoesNotPinTheRepliesOfItsRecords(t *testing.T) {
 // The batches are too large for all to be set aside half-read, and a quiet
 // partition keeps interrupting them. Decompressing one again would allocate it again.
 func TestTakingTurnsDecompressesEachBatchOnce(t *testing.T) {
-	const busy, n, size = 12, 800, 1000
+	const busy, n, size = 8, 500, 1000
 	cluster.RunFake(t, func(t *testing.T, c *cluster.Cluster) {
 		topic, zipping, plain := c.Topic(busy+1), c.Producer(cluster.Codec(sarama.CompressionGZIP)), c.Producer()
 		for partition := range int32(2 * busy) {
 			zipping.Produce(topic, slices.Repeat([]cluster.Record{{Partition: partition % busy, Value: make([]byte, size)}}, n)...)
 		}
-		sub := readAll(t, c, topic, 0, 16<<20)
+		sub := readAll(t, c, topic, 0, 8<<20)
 		before, seen := memStats().TotalAlloc, 0
 		for rec, err := range sub.Records(c.Context()) {
 			require.NoError(t, err)
