@@ -41,7 +41,7 @@ func Sink(ctx context.Context, c *kloop.Consumer, db *sql.DB, dialect Dialect, t
 	if err := s.createTable(ctx); err != nil && !is[transientError](err) {
 		return err
 	}
-	sub, err := c.Subscribe(ctx, topics, kloop.WithManualMarks(), kloop.WithListener(s.listener(ctx)))
+	sub, err := c.Subscribe(ctx, topics, kloop.WithManualMarks(), kloop.WithFinishedRanges(false), kloop.WithListener(s.listener(ctx)))
 	if errors.Is(err, kloop.ErrClosed) {
 		return nil
 	}

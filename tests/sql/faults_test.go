@@ -230,7 +230,7 @@ func (r *faultRun) restartDatabase() {
 	}
 }
 
-// loseCommit cuts a connection at its COMMIT. Every other time, the database then
+// loseCommit cuts a connection at its COMMIT. Half the time, the database then
 // stays out of reach for a moment.
 func (r *faultRun) loseCommit(deliver bool) {
 	goDown := r.random.IntN(2) == 0
