@@ -32,6 +32,7 @@ linters:
           files:
             - "${base-path}/membership/**"
             - "${base-path}/fetcher/**"
+            - "${base-path}/internal/flow/**"
             - "${base-path}/internal/offsets/**"
             - "${base-path}/internal/share/**"
           deny:

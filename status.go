@@ -51,7 +51,8 @@ type PartitionStatus struct {
 	Done      int64 // all before it is done; the next commit sends it
 	Committed int64
 	// End is the high watermark, or the last stable offset under
-	// [WithReadCommitted], as of the partition's last fetch.
+	// [WithReadCommitted], as last heard of. It is looked up every 2 s while the
+	// partition is held back.
 	End int64
 	// Lag is the distance to End from the oldest record that is not done.
 	Lag int64

@@ -1,9 +1,11 @@
 package fetcher
 
 import (
+	"math"
 	"slices"
 
 	"github.com/kloop/kloop/internal/batch"
+	"github.com/kloop/kloop/internal/flow"
 )
 
 // maxEpochs bounds the leader changes that are remembered for a partition.
@@ -60,6 +62,26 @@ func (c *cursor) setFirstEnd(offset int64, stopThere bool) {
 }
 
 func (c *cursor) atLimit() bool { return c.offset >= c.limit }
+
+// lag compares the offset with the end of the log, which is -1 if it is not known.
+func (c *cursor) lag(end int64) flow.Lag {
+	switch {
+	case end < 0:
+		return flow.Unknown
+	case c.offset < min(end, c.limit):
+		return flow.Behind
+	}
+	return flow.AtEnd
+}
+
+// bytesLeft estimates the size of the rest of the log from that of some offsets.
+func (c *cursor) bytesLeft(end int64, bytes int, offsets int64) int {
+	if c.lag(end) != flow.Behind {
+		return 0
+	}
+	left := float64(min(end, c.limit)-c.offset) * float64(bytes) / float64(offsets)
+	return int(min(math.Ceil(left), math.MaxInt32))
+}
 
 func (c *cursor) epochBefore(offset int64) int32 {
 	for _, e := range slices.Backward(c.epochs) {

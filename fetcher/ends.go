@@ -63,7 +63,7 @@ func (w *endWatch) look(now time.Time, parts []*Partition) {
 			p.forgetPassingFailure()
 		}
 		node := p.route.leader.Node
-		if !p.is(endReported) && !w.asking[node] {
+		if !p.state.has(endReported) && !w.asking[node] {
 			due.add(lookupKind{node: node, question: askEndForLag, readCommitted: w.readCommitted}, p)
 		}
 		p.state &^= endReported
@@ -85,7 +85,7 @@ func (w *endWatch) handle(now time.Time, l *Lookup, reply wire.Reply) {
 		p := a.Partition
 		got, answered := all[p.TopicPartition]
 		switch {
-		case !a.Stands() || p.is(endReported):
+		case !a.Stands() || p.state.has(endReported):
 		case !answered || got.err != nil:
 			w.cluster.Refresh()
 		case got.offset >= 0 && got.offset != p.End:

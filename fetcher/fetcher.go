@@ -201,7 +201,7 @@ func (f *Fetcher) assess(now time.Time) {
 	}
 	if quotasChanged || timeHasCome {
 		for _, p := range f.parts {
-			if quotasChanged || p.need == needRetry || p.route.follower >= 0 {
+			if quotasChanged || p.need == needRetry || p.route.follower >= 0 || p.route.broker == nil {
 				p.touch()
 			}
 		}
@@ -247,7 +247,7 @@ func (f *Fetcher) HandleFetch(now time.Time, req *Fetch, reply FetchReply) {
 	case reply.Err != nil:
 	case reply.ThrottleMillis > 0:
 		f.ends.schedule(now)
-	case req.full && len(reply.Partitions) > 0 && len(reply.Partitions) < len(req.named):
+	case req.full && len(reply.Partitions) > 0 && slices.ContainsFunc(req.named, func(e entry) bool { return e.partition.End < 0 }):
 		// The reply filled up before it had given every end. Those left out may be behind.
 		f.ends.at = now
 	}

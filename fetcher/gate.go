@@ -1,7 +1,7 @@
 package fetcher
 
 import (
-	"math"
+	"errors"
 	"time"
 
 	"github.com/kloop/kloop/internal/flow"
@@ -29,40 +29,21 @@ func (p *Partition) passGate(now time.Time, link *flow.Link) need {
 	switch {
 	case !p.Failing.retry.Due(now):
 		need = needRetry
-	case p.inSearch() && p.stage != stageGap && p.Failing.Err == nil:
+	case p.stage.searches() && p.stage != stageGap && p.Failing.Err == nil:
 		need = needPosition
 	case p.stage != stageReady || p.cursor.atLimit():
 		need = needNothing
-	case p.is(paused):
+	case p.state.has(paused):
 		need = needResume
-	case p.is(backPressured):
+	case p.state.has(backPressured):
 	default:
-		return needsByMode[p.window.Open(link, p.lag())]
+		return needsByMode[p.window.Open(link, p.cursor.lag(p.End))]
 	}
 	p.window.Close()
 	return need
 }
 
 var needsByMode = [...]need{flow.Wait: needReader, flow.Poll: needPoll, flow.CatchUp: needCatchUp}
-
-func (p *Partition) lag() flow.Lag {
-	switch {
-	case p.End < 0:
-		return flow.Unknown
-	case p.cursor.offset < min(p.End, p.cursor.limit):
-		return flow.Behind
-	}
-	return flow.AtEnd
-}
-
-// bytesLeft estimates the size of the rest of the log from that of some offsets.
-func (p *Partition) bytesLeft(bytes int, offsets int64) int {
-	if p.lag() != flow.Behind {
-		return 0
-	}
-	left := float64(min(p.End, p.cursor.limit)-p.cursor.offset) * float64(bytes) / float64(offsets)
-	return int(min(math.Ceil(left), math.MaxInt32))
-}
 
 // forgetPassingFailure is for a partition that wants no records for now, so that
 // no retry would show that its failure has passed.
@@ -75,17 +56,17 @@ func (p *Partition) forgetPassingFailure() {
 // Gate names the reason why a started partition is not being fetched.
 func (p *Partition) Gate(now time.Time) kafka.Gate {
 	switch {
-	case p.is(paused):
+	case p.state.has(paused):
 		return kafka.GatePaused
 	case p.stage == stageGap:
 		return kafka.GateGap
-	case p.Failing.Err != nil:
+	case p.Failing.Err != nil && !errors.Is(p.Failing.Err, errNoLeader):
 		return kafka.GateError
 	case p.route.broker == nil:
 		return kafka.GateNoLeader
 	case p.stage != stageReady:
 		return kafka.GatePositioning
-	case p.is(backPressured):
+	case p.state.has(backPressured):
 		return kafka.GateBackPressure
 	case p.cursor.atLimit():
 		return kafka.GateAtEnd

@@ -88,10 +88,10 @@ type locator struct {
 func (l *locator) plan(alarm *backoff.Alarm) {
 	a := l.agenda
 	a.searching = slices.DeleteFunc(a.searching, func(p *Partition) bool {
-		if !p.inSearch() {
+		if !p.stage.searches() {
 			p.state &^= searching
 		}
-		return !p.inSearch()
+		return !p.stage.searches()
 	})
 	l.gapWaits = false
 	var due lookups
@@ -106,7 +106,7 @@ func (l *locator) plan(alarm *backoff.Alarm) {
 		case p.stage == stageGap:
 			p.search.asking = true
 			a.out.Gaps = append(a.out.Gaps, p)
-		case p.route.leader.Node < 0 || p.is(awaitsMetadata):
+		case p.route.leader.Node < 0 || p.state.has(awaitsMetadata):
 			l.cluster.Refresh()
 		default:
 			p.search.asking = true

@@ -27,6 +27,9 @@ const (
 	stageRemoved
 )
 
+// searches reports whether a partition at the stage is finding or checking its position.
+func (s stage) searches() bool { return s > stageIdle && s < stageReady }
+
 // flags is a set of facts about a partition.
 type flags uint8
 
@@ -40,6 +43,8 @@ const (
 	searching      // it is in agenda.searching
 	endReported    // a fetch reply has given End since the endWatch last looked
 )
+
+func (f flags) has(some flags) bool { return f&some != 0 }
 
 // Spec describes a partition to Add.
 type Spec struct {
@@ -208,19 +213,14 @@ func (p *Partition) enter(s stage) {
 	p.stage, p.fetch, p.search.asking = s, nil, false
 	p.generation++
 	p.touch()
-	if p.inSearch() && !p.is(searching) {
+	if p.stage.searches() && !p.state.has(searching) {
 		p.state |= searching
 		p.agenda.searching = append(p.agenda.searching, p)
 	}
 }
 
-// inSearch reports whether the partition is finding or checking its position.
-func (p *Partition) inSearch() bool { return p.stage > stageIdle && p.stage < stageReady }
-
-func (p *Partition) is(flag flags) bool { return p.state&flag != 0 }
-
 func (p *Partition) set(flag flags, on bool) {
-	if p.is(flag) != on {
+	if p.state.has(flag) != on {
 		p.state ^= flag
 		p.touch()
 	}
@@ -229,7 +229,7 @@ func (p *Partition) set(flag flags, on bool) {
 // touch has the partition's need assessed again in the next Tick.
 func (p *Partition) touch() {
 	p.agenda.replan = true
-	if !p.is(changed) {
+	if !p.state.has(changed) {
 		p.state |= changed
 		p.agenda.changed = append(p.agenda.changed, p)
 	}

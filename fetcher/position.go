@@ -61,8 +61,8 @@ func (p *Partition) list(why purpose, timestamp int64) {
 // locate starts to look for p.From, once nothing stands before it.
 func (p *Partition) locate() {
 	switch {
-	case p.is(halted) || p.stage == stageList && p.search.purpose == forFirstEnd:
-	case !p.is(started):
+	case p.state.has(halted) || p.stage == stageList && p.search.purpose == forFirstEnd:
+	case !p.state.has(started):
 		p.enter(stageIdle)
 	case p.From.Kind == kafka.AtCommitted || p.From.Kind == kafka.AtOffsetOrCommitted:
 		p.enter(stageCommitted)
@@ -105,7 +105,7 @@ func (p *Partition) checkPosition() {
 // FindFirstEnd looks up the end of a partition that has not started. One that has
 // started learns it from its first fetch.
 func (p *Partition) FindFirstEnd() {
-	if p.cursor.firstEnd < 0 && p.stage == stageIdle && !p.is(halted) {
+	if p.cursor.firstEnd < 0 && p.stage == stageIdle && !p.state.has(halted) {
 		p.list(forFirstEnd, kafka.Latest)
 	}
 }
@@ -115,7 +115,7 @@ func (p *Partition) FindFirstEnd() {
 func (p *Partition) FirstEnd() (offset int64, fetched bool) {
 	c := &p.cursor
 	inLog := c.offset <= p.End || p.ToEnd
-	return c.firstEnd, c.firstEnd >= 0 && c.offset >= c.firstEnd && inLog && !p.inSearch()
+	return c.firstEnd, c.firstEnd >= 0 && c.offset >= c.firstEnd && inLog && !p.stage.searches()
 }
 
 // setEnd takes the log's end, as a broker has reported it.

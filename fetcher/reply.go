@@ -242,12 +242,12 @@ func (bs *brokers) takePartition(now time.Time, p *Partition, data *batch.Partit
 		p.clearFailure()
 		records = append(records, received{
 			Delivery{Partition: p, From: from, End: end, Data: data.Data, Aborted: data.Aborted},
-			flow.Data{Bytes: len(data.Data), Batches: span.Batches, CutOff: span.CutOff, Left: p.bytesLeft(len(data.Data), end-from)},
+			flow.Data{Bytes: len(data.Data), Batches: span.Batches, CutOff: span.CutOff, Left: p.cursor.bytesLeft(p.End, len(data.Data), end-from)},
 		})
 	case span.Err != nil:
 		p.fail(now, span.Err, true)
 		return records
-	case p.lag() != flow.Behind:
+	case p.cursor.lag(p.End) != flow.Behind:
 		p.clearFailure()
 	case mayNotFit:
 		p.window.Missed()
@@ -271,7 +271,7 @@ func (bs *brokers) takeOmitted(now time.Time, req *Fetch, reply FetchReply, p *P
 		p.setEnd(now, m.end)
 	}
 	switch {
-	case p.lag() != flow.Behind:
+	case p.cursor.lag(p.End) != flow.Behind:
 		p.clearFailure()
 	case mayNotFit:
 		p.window.Missed()

@@ -1,6 +1,7 @@
 package fetcher
 
 import (
+	"errors"
 	"slices"
 	"time"
 
@@ -16,7 +17,11 @@ const (
 	followerTime = time.Minute
 	// followerPause is how long fetches stay on the leaders after a follower fails.
 	followerPause = 30 * time.Second
+	// electionTime is how long a partition may have no leader before it counts as failing.
+	electionTime = 10 * time.Second
 )
+
+var errNoLeader = errors.New("the metadata names no leader")
 
 // route says where a partition is fetched from.
 type route struct {
@@ -24,6 +29,8 @@ type route struct {
 	follower      int32 // the preferred replica, or -1
 	followerUntil time.Time
 	broker        *broker // the follower's or else the leader's; nil if there is none
+	// leaderlessSince is set while it should be read and has no leader.
+	leaderlessSince time.Time
 }
 
 // brokers routes partitions to brokers, plans the fetches and takes their replies.
@@ -85,7 +92,7 @@ func (bs *brokers) route(p *Partition) {
 			p.enter(stageList)
 		}
 	}
-	if r.leader.Node < 0 && !p.is(halted) {
+	if r.leader.Node < 0 && !p.state.has(halted) {
 		bs.cluster.Refresh()
 	}
 	if bs.cluster.Addr(r.follower) == "" {
@@ -136,7 +143,11 @@ func (bs *brokers) moveTo(p *Partition, node int32) {
 // will change by itself. A partition that a request names waits for the reply.
 func (bs *brokers) assess(recheck *backoff.Alarm, p *Partition) {
 	now, r := recheck.Now, &p.route
-	if p.fetch != nil || r.broker == nil {
+	if p.fetch != nil {
+		return
+	}
+	checkLeader(recheck, p)
+	if r.broker == nil {
 		return
 	}
 	if r.follower >= 0 && !now.Before(r.followerUntil) {
@@ -155,6 +166,29 @@ func (bs *brokers) assess(recheck *backoff.Alarm, p *Partition) {
 	case needPosition, needPoll, needCatchUp, needs:
 	}
 	r.broker.setNeed(now, p, need)
+}
+
+// checkLeader makes a partition fail that should be read and has had no leader for
+// longer than an election takes.
+func checkLeader(recheck *backoff.Alarm, p *Partition) {
+	r := &p.route
+	wanted := p.window != nil && p.state.has(started) && !p.state.has(halted|paused) && !p.cursor.atLimit()
+	if r.broker != nil || !wanted {
+		r.leaderlessSince = time.Time{}
+		if errors.Is(p.Failing.Err, errNoLeader) {
+			p.clearFailure()
+		}
+		return
+	}
+	if r.leaderlessSince.IsZero() {
+		r.leaderlessSince = recheck.Now
+	}
+	due := r.leaderlessSince.Add(electionTime)
+	recheck.Add(due)
+	if p.Failing.Err == nil && !recheck.Now.Before(due) {
+		p.fail(recheck.Now, errNoLeader, false)
+		p.Failing.Since = r.leaderlessSince
+	}
 }
 
 // useFollower moves a partition to the follower that its leader has named.

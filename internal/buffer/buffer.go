@@ -15,6 +15,7 @@ const (
 	maxBits  = 28
 
 	minPooled = 1 << minBits
+	hugeAbove = 4 << 20
 	maxPooled = 1 << maxBits // larger buffers are left to the collector
 	classes   = (maxBits-minBits)<<stepBits + 1
 )
@@ -47,12 +48,24 @@ func Get(n int) *Buf {
 		pool := &pools[class]
 		b, _ = pool.Get().(*Buf)
 		if b == nil {
+			if size > hugeAbove {
+				discardHuge()
+			}
 			b = &Buf{whole: Alloc(size), pool: pool}
 		}
 	}
 	b.B = b.whole[:n]
 	b.refs.Store(1)
 	return b
+}
+
+// discardHuge leaves one pooled buffer of each huge class to the collector. Fetches
+// change their size, and the pools would otherwise keep a buffer of every size that they had.
+func discardHuge() {
+	first, _ := classOf(hugeAbove + 1)
+	for class := first; class < classes; class++ {
+		pools[class].Get()
+	}
 }
 
 // classOf returns the smallest class that holds n bytes, and its size.

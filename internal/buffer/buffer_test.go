@@ -3,6 +3,7 @@ package buffer
 import (
 	"bytes"
 	"runtime"
+	"runtime/debug"
 	"sync"
 	"testing"
 
@@ -130,4 +131,19 @@ func BenchmarkGet(b *testing.B) {
 			sink = make([]byte, size)
 		}
 	})
+}
+
+func TestHugeBuffersOfChangingSizesDoNotPileUp(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1)) // a pool keeps a buffer for each processor
+	defer debug.SetGCPercent(debug.SetGCPercent(-1))
+	var before, after runtime.MemStats
+	runtime.GC()
+	runtime.GC()
+	runtime.ReadMemStats(&before)
+	for megabytes := 5; megabytes <= 12; megabytes++ {
+		Get(megabytes << 20).Release()
+	}
+	runtime.GC() // the pools keep their buffers until the next one
+	runtime.ReadMemStats(&after)
+	require.Less(t, after.HeapAlloc, before.HeapAlloc+13<<20)
 }

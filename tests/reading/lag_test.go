@@ -115,3 +115,25 @@ func TestAThrottleShowsInStatus(t *testing.T) {
 		e.awaitGate(c, part(topic, 0), kloop.GateOpen)
 	})
 }
+
+func TestAPartitionThatStaysWithoutALeaderIsNeitherSilentNorReady(t *testing.T) {
+	aloneOnFake(t, func(t *testing.T, e *env) {
+		topic, c := e.filled(1, 3), e.loner()
+		elect := e.hideLeader(0)
+		r := e.read(e.assignAll(c, topic))
+		time.Sleep(5 * time.Second)
+		require.Empty(t, e.logs.all(), "an election is routine")
+
+		status := e.AwaitStatus(c, "the stall to show", func(s kloop.Status) bool { return !s.Ready })
+		require.Contains(t, status.Reason, "no leader")
+		require.Equal(t, kloop.GateNoLeader, status.Partitions[0].Gate)
+		e.awaitLog("no leader")
+
+		require.NoError(t, c.Pause(e.Context(), part(topic, 0)))
+		e.AwaitStatus(c, "readiness while paused", func(s kloop.Status) bool { return s.Ready })
+		require.NoError(t, c.Resume(e.Context(), part(topic, 0)))
+		elect()
+		r.expect(topic, offsets{0: span(0, 3)})
+		e.AwaitStatus(c, "readiness", func(s kloop.Status) bool { return s.Ready })
+	})
+}
