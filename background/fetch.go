@@ -94,7 +94,12 @@ func (f *fetching) apply(out fetcher.Output) {
 	}
 	for _, dial := range out.Dials {
 		f.net.IO.Send(dial.To, dial.Call, func(reply wire.Reply) {
-			f.net.onLoop(func() { f.fetcher.HandleDial(f.now, dial, reply.Err) })
+			f.net.onLoop(func() {
+				if !dial.Extra {
+					f.report.connection(dial.To.Addr, reply.Err)
+				}
+				f.fetcher.HandleDial(f.now, dial, reply.Err)
+			})
 		})
 	}
 	for _, lookup := range out.Lookups {

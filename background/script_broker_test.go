@@ -90,6 +90,10 @@ func (b *scriptedBroker) command(name string, args []string) (known bool) {
 }
 
 func (b *scriptedBroker) Send(to wire.Endpoint, call wire.Call, done func(wire.Reply)) {
+	if call.Req == nil { // it only opens a connection
+		done(wire.Reply{})
+		return
+	}
 	b.exchanges = append(b.exchanges, &exchange{to: to, call: call, done: done, sent: b.now})
 }
 

@@ -4,8 +4,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/twmb/franz-go/pkg/kmsg"
-
 	"github.com/kloop/kloop/internal/backoff"
 	"github.com/kloop/kloop/internal/flow"
 	"github.com/kloop/kloop/internal/wire"
@@ -19,10 +17,11 @@ const (
 	extraRetry = 10 * time.Second
 )
 
-// Dial opens a fetch connection ahead of its use, with a request that asks for
-// nothing. Its failure needs no report: the next fetch either fails too or is not affected.
+// Dial opens a fetch connection ahead of its use. Its call has no request.
 type Dial struct {
 	Request
+	// Extra is set if reading goes on without the connection, so that its failure needs no report.
+	Extra  bool
 	broker *broker
 	conn   *connection
 	sent   time.Time
@@ -90,9 +89,8 @@ func (bs *brokers) adjustConnections(alarm *backoff.Alarm, b *broker) {
 
 func (bs *brokers) dial(now time.Time, b *broker, conn *connection) {
 	conn.to.Addr, conn.usedAt = bs.cluster.Addr(b.node), now
-	noTopics := &kmsg.MetadataRequest{Topics: []kmsg.MetadataRequestTopic{}}
-	call := wire.Call{Req: noTopics, MinVersion: 7, MaxVersion: 13}
-	bs.agenda.out.Dials = append(bs.agenda.out.Dials, &Dial{Request{call, conn.to}, b, conn, now})
+	req := Request{wire.Call{Tentative: bs.cluster.Hinted(b.node)}, conn.to}
+	bs.agenda.out.Dials = append(bs.agenda.out.Dials, &Dial{Request: req, Extra: conn != b.main, broker: b, conn: conn, sent: now})
 }
 
 // HandleDial takes the outcome of a dial.

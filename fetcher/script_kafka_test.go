@@ -158,7 +158,7 @@ func describeEndpoint(to wire.Endpoint) string {
 func describe(request Request) string {
 	var items []string
 	switch req := request.Req.(type) {
-	case *kmsg.MetadataRequest:
+	case nil:
 		return "dial " + describeEndpoint(request.To)
 	case *kmsg.ListOffsetsRequest:
 		for _, p := range req.Topics[0].Partitions {

@@ -217,7 +217,7 @@ func (s *script) turn() {
 	}
 	for _, dial := range out.Dials {
 		kind := "dial"
-		if dial.conn == dial.broker.main {
+		if !dial.Extra {
 			kind = "main dial"
 		}
 		s.send(kind, dial.Request, func(opts answerOptions) { s.fetcher.HandleDial(s.now, dial, opts.err) })

@@ -24,6 +24,10 @@ type exchange struct {
 
 // Send implements background.IO.
 func (r *run) Send(to wire.Endpoint, call wire.Call, done func(wire.Reply)) {
+	if call.Req == nil { // it only opens a connection
+		done(wire.Reply{})
+		return
+	}
 	r.record(history.Event{Kind: history.Note, Text: "send " + kmsg.NameForKey(call.Req.Key())})
 	switch req := call.Req.(type) {
 	case *kmsg.FetchRequest:

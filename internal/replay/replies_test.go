@@ -268,7 +268,7 @@ func (r *run) idle(req *kmsg.FetchRequest) bool {
 	})
 }
 
-// fetched returns the partitions that a fetch names. A connection's first may name none.
+// fetched returns the partitions that a fetch names, if any.
 func fetched(req *kmsg.FetchRequest) []kmsg.FetchRequestTopicPartition {
 	if len(req.Topics) == 0 {
 		return nil

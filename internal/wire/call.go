@@ -33,6 +33,7 @@ type Endpoint struct {
 // Call is a request and its limits. The sender must not touch Req until the
 // reply has come.
 type Call struct {
+	// Req is nil to do no more than open and check the connection.
 	Req kmsg.Request
 	// The highest version in this range that the broker has is used.
 	MinVersion, MaxVersion int16

@@ -157,7 +157,7 @@ func (w *worker) do(call Call) (Reply, error) {
 // exchange sends a call, after making sure that the connection leads to the
 // right cluster. A Metadata reply shows that by itself.
 func (w *worker) exchange(call Call) (Reply, error) {
-	if call.Req.Key() == kmsg.Metadata.Int16() {
+	if call.Req != nil && call.Req.Key() == kmsg.Metadata.Int16() {
 		return w.sendAndVerify(call)
 	}
 	if !w.conn.verified {
@@ -166,6 +166,9 @@ func (w *worker) exchange(call Call) (Reply, error) {
 				return Reply{}, err
 			}
 		}
+	}
+	if call.Req == nil {
+		return Reply{}, nil
 	}
 	return w.send(call)
 }
