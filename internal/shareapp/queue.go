@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/kloop/kloop/appthread"
+	"github.com/kloop/kloop/internal/shareloop"
 )
 
 // queue holds the records that have not started, oldest first.
@@ -17,10 +18,12 @@ type queue struct {
 type chunk struct {
 	records []appthread.Record
 	arrived time.Time
+	// whole is the delivery's slice, or nil once the application has a part of it.
+	whole []appthread.Record
 }
 
 func (q *queue) push(now time.Time, recs []appthread.Record) {
-	q.chunks = append(q.chunks, chunk{recs, now})
+	q.chunks = append(q.chunks, chunk{records: recs, arrived: now, whole: recs})
 	q.len += len(recs)
 }
 
@@ -30,12 +33,23 @@ func (q *queue) take(n int) []appthread.Record {
 	first := &q.chunks[0]
 	n = min(n, len(first.records))
 	taken := first.records[:n:n]
-	first.records = first.records[n:]
+	first.records, first.whole = first.records[n:], nil
 	q.len -= n
 	if len(first.records) == 0 {
 		q.chunks = slices.Delete(q.chunks, 0, 1)
 	}
 	return taken
+}
+
+// pop removes the oldest record, of which there must be one, and copies it to rec.
+func (q *queue) pop(rec *appthread.Record) {
+	first := &q.chunks[0]
+	*rec, first.records = first.records[0], first.records[1:]
+	q.len--
+	if len(first.records) == 0 {
+		shareloop.Recycle(first.whole)
+		q.chunks = slices.Delete(q.chunks, 0, 1)
+	}
 }
 
 // remove deletes the records that match, among those that had arrived by a time.

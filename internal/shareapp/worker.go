@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/kloop/kloop/appthread"
 	"github.com/kloop/kloop/internal/attempt"
 	"github.com/kloop/kloop/internal/fault"
 	"github.com/kloop/kloop/internal/goroutine"
@@ -30,7 +31,9 @@ type worker struct {
 	id  goroutine.ID
 
 	// task has a nil record while the worker has none.
-	task    task
+	task task
+	// record is where a task that comes from the queue has its record.
+	record  appthread.Record
 	started time.Duration
 	// withdrawn is set once the task's record is no longer the worker's to acknowledge.
 	withdrawn atomic.Bool
@@ -83,6 +86,7 @@ func (w *worker) next(now time.Duration) bool {
 		if r.stopped {
 			return false
 		}
+		w.record = appthread.Record{} // which would keep its batch in memory
 		r.inbox.wakeLoop()
 		r.sleeping++
 		r.work.Wait()
@@ -125,7 +129,8 @@ func (w *worker) take(now time.Duration) bool {
 		return false
 	}
 	late := now-b.queue.chunks[0].arrived.Sub(r.start) > lateStart
-	w.task = task{rec: &b.queue.take(1)[0]}
+	b.queue.pop(&w.record)
+	w.task = task{rec: &w.record}
 	if r.cfg.Limiter == nil {
 		w.noteStart(late)
 	}
@@ -165,6 +170,7 @@ func (w *worker) finish(now time.Duration, out outcome) {
 	case r.stopped:
 		b.news.acknowledge(shareloop.SpanOf(rec), share.Release)
 	default:
+		out.task.rec = new(*rec)
 		r.waiting.add(now, out.task, out.wait)
 	}
 	if b.news.collectAt.IsZero() || r.stopped {

@@ -119,7 +119,7 @@ func (d *decoder) records(topic string, from *kmsg.ShareFetchResponseTopicPartit
 	for _, r := range ranges {
 		room += min(r.LastOffset-r.FirstOffset+1, maxPresized)
 	}
-	out := delivery{acquisition: part.Acquisition, records: make([]appthread.Record, 0, min(room, maxPresized, int64(len(from.Records))))}
+	out := delivery{acquisition: part.Acquisition, records: newRecords(int(min(room, maxPresized, int64(len(from.Records)))))}
 
 	var (
 		batches batch.Decoder

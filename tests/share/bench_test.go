@@ -26,8 +26,8 @@ import (
 //	tests/with-kafka go test ./tests/share -run '^$' -bench . -benchtime 5x
 func BenchmarkSideBySide(b *testing.B) {
 	for _, w := range []workload{
-		{partitions: 1, records: 60_000, size: 100, batch: 150},
-		{partitions: 6, records: 120_000, size: 100, batch: 150},
+		{partitions: 1, records: 200_000, size: 100, batch: 150},
+		{partitions: 6, records: 200_000, size: 100, batch: 150},
 		{partitions: 6, records: 60_000, size: 1000, batch: 500, codec: sarama.CompressionLZ4},
 	} {
 		b.Run(fmt.Sprintf("%dp-%dB-%v", w.partitions, w.size, w.codec), func(b *testing.B) {

@@ -199,6 +199,33 @@ func TestAHandlerMayAcknowledgeItsOwnRecord(t *testing.T) {
 	})
 }
 
+func TestRecordsThatAreKeptStayWholeInBulk(t *testing.T) {
+	runFake(t, 2, func(t *testing.T, e *env) {
+		const each = 4000
+		e.Fill(e.topic, each)
+		c := e.member(kloop.WithMaxPollRecords(300))
+		polled := e.poll(c, 1)
+		require.NoError(t, c.Accept(polled...))
+		var handled []kloop.Record
+		require.NoError(t, c.Run(e.Context(), func(ctx context.Context, r kloop.Record) error {
+			if r.Offset%1000 == 999 && kloop.Attempt(ctx) == 1 {
+				return errDown
+			}
+			handled = append(handled, r)
+			if len(polled)+len(handled) == 2*each {
+				return c.Close()
+			}
+			return nil
+		}, kloop.WithRetry(2, time.Second, time.Second)))
+		values := map[string]bool{}
+		for _, r := range append(handled, polled...) {
+			require.Equal(t, cluster.Value(r.Partition, r.Offset), r.Value)
+			values[string(r.Value)] = true
+		}
+		require.Len(t, values, 2*each)
+	})
+}
+
 func TestThereIsOneReaderAtATime(t *testing.T) {
 	run(t, 1, func(t *testing.T, e *env) {
 		e.Fill(e.topic, 1)
