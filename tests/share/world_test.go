@@ -134,13 +134,17 @@ func (w *world) runMember(slot int, name string, random *rand.Rand) {
 			}
 		})
 	}
-	_ = pause(w.running, 5*time.Second+time.Duration(random.Int64N(int64(time.Minute))))
+	life := 5*time.Second + time.Duration(random.Int64N(int64(time.Minute)))
+	if w.hurried && random.IntN(2) == 0 {
+		life /= 10 // so that it is likely to end in the middle of a burst
+	}
+	_ = pause(w.running, life)
 
 	patience := closeTimeout
 	if w.hurried && random.IntN(2) == 0 {
 		patience = time.Duration(1+random.IntN(4)) * time.Second
 	}
-	if w.hurried && random.IntN(4) == 0 {
+	if w.hurried && random.IntN(3) == 0 {
 		cancel()
 	}
 	deadline, stop := context.WithTimeout(context.Background(), patience)
