@@ -25,29 +25,30 @@ type outcome struct {
 }
 
 // perform handles a worker's claim, without the pool's mutex.
-func (p *pool) perform(w *worker) {
+func (w *worker) perform() {
 	w.outcome = outcome{fatal: errGoexit, unwound: true}
 	var fatal error
-	if entries := w.claim.Entries; p.cfg.HandleBatch == nil {
-		fatal = p.handleEach(w, entries)
+	entries := w.claim.Entries
+	if w.cfg.HandleBatch == nil {
+		fatal = w.handleEach(entries)
 	} else if !hasEnded(entries[0].Task.lease) {
-		fatal = p.handle(w, entries, w.claim.Failures+1)
+		fatal = w.handle(entries, w.claim.Failures+1)
 	}
 	w.outcome.fatal, w.outcome.unwound = fatal, false
 }
 
 // handleEach handles entries one by one, until one fails or the worker is needed elsewhere.
-func (p *pool) handleEach(w *worker, entries []entry) (fatal error) {
-	ls, r, number := entries[0].Task.lease, p.reader, w.claim.Failures+1
+func (w *worker) handleEach(entries []entry) (fatal error) {
+	ls, r, number := entries[0].Task.lease, w.reader, w.claim.Failures+1
 	if ls.Gate()&lease.Ended != 0 {
 		return nil
 	}
 	for i := int32(1); ; i++ {
-		fatal = p.handle(w, entries[i-1:i], number)
+		fatal = w.handle(entries[i-1:i], number)
 		if w.outcome.Finished < int(i) || int(i) == len(entries) {
 			return fatal
 		}
-		callbackWaits := p.cfg.Workers == 1 && r.feed.HasControlEvent()
+		callbackWaits := w.cfg.Workers == 1 && r.feed.HasControlEvent()
 		if ls.Gate() != 0 || callbackWaits || await.IsClosed(r.done) || !w.position.CompareAndSwap(i-1, i) {
 			return nil
 		}
@@ -57,19 +58,19 @@ func (p *pool) handleEach(w *worker, entries []entry) (fatal error) {
 
 // handle makes one attempt at a record or a batch, and adds the result to the
 // worker's outcome. It returns an error that ends Run.
-func (p *pool) handle(w *worker, entries []entry, number int) (fatal error) {
+func (w *worker) handle(entries []entry, number int) (fatal error) {
 	first := &entries[0].Task.Record
 	if failed := w.partition.takePostponed(first); failed != nil {
-		return p.failed(w, entries, failed.failure)
+		return w.failed(entries, failed.failure)
 	}
 	var err error
-	if number == 1 && p.cfg.Retry.Timeout == 0 && p.cfg.Handle != nil {
-		err = p.cfg.Handle(w.ctx.ctx, first) // the common case, with nothing to wrap
+	if number == 1 && w.cfg.Retry.Timeout == 0 && w.cfg.Handle != nil {
+		err = w.cfg.Handle(w.ctx.ctx, first) // the common case, with nothing to wrap
 	} else {
-		err = p.cfg.Retry.Call(w.ctx.ctx, number, func(ctx context.Context) error { return p.call(ctx, entries) })
+		err = w.cfg.Retry.Call(w.ctx.ctx, number, func(ctx context.Context) error { return w.call(ctx, entries) })
 	}
 	if err != nil {
-		return p.failed(w, entries, failure{err, number, len(entries)})
+		return w.failed(entries, failure{err, number, len(entries)})
 	}
 	if !first.lease.Manual {
 		// This is refused if the lease has ended, and then the next owner repeats the records.
@@ -79,15 +80,15 @@ func (p *pool) handle(w *worker, entries []entry, number int) (fatal error) {
 	return nil
 }
 
-func (p *pool) call(ctx context.Context, entries []entry) error {
-	if p.cfg.Handle != nil {
-		return p.cfg.Handle(ctx, &entries[0].Task.Record)
+func (w *worker) call(ctx context.Context, entries []entry) error {
+	if w.cfg.Handle != nil {
+		return w.cfg.Handle(ctx, &entries[0].Task.Record)
 	}
 	recs := make([]Record, len(entries)) // the handler may keep or reorder them
 	for i := range entries {
 		recs[i] = entries[i].Task.Record
 	}
-	return p.cfg.HandleBatch(ctx, recs)
+	return w.cfg.HandleBatch(ctx, recs)
 }
 
 // failure is a failed attempt at so many records.
@@ -97,15 +98,15 @@ type failure struct {
 }
 
 // failed decides what follows a failed attempt.
-func (p *pool) failed(w *worker, entries []entry, f failure) (fatal error) {
+func (w *worker) failed(entries []entry, f failure) (fatal error) {
 	rec, out := &entries[0].Task.Record, &w.outcome
-	wait, again := p.cfg.Retry.Wait(f.number, f.err)
+	wait, again := w.cfg.Retry.Wait(f.number, f.err)
 	switch {
-	case p.irrelevant(w, rec, f.err):
+	case w.irrelevant(rec, f.err):
 		return nil
-	case await.IsClosed(p.reader.done): // the record is not at fault, so it is no dead letter
+	case await.IsClosed(w.reader.done): // the record is not at fault, so it is no dead letter
 		return f.err
-	case !again && p.cfg.OnFailure == nil:
+	case !again && w.cfg.OnFailure == nil:
 		return f.err
 	case rec.lease.Err() != nil:
 		w.partition.postponed.Store(&postponed{f, rec.lease, rec.Offset})
@@ -118,11 +119,11 @@ func (p *pool) failed(w *worker, entries []entry, f failure) (fatal error) {
 		out.Split = true
 		return nil
 	}
-	err := p.cfg.OnFailure(attempt.WithNumber(w.ctx.ctx, f.number), rec, f.err)
+	err := w.cfg.OnFailure(attempt.WithNumber(w.ctx.ctx, f.number), rec, f.err)
 	if err == nil {
 		rec.lease.Ack(rec.from, rec.end())
 		out.Finished++
-	} else if !p.irrelevant(w, rec, err) {
+	} else if !w.irrelevant(rec, err) {
 		return err
 	}
 	return nil
@@ -130,7 +131,7 @@ func (p *pool) failed(w *worker, entries []entry, f failure) (fatal error) {
 
 // irrelevant reports whether an error needs no decision, because the record has been
 // skipped or is no longer this consumer's to finish.
-func (p *pool) irrelevant(w *worker, rec *Record, err error) bool {
+func (w *worker) irrelevant(rec *Record, err error) bool {
 	switch {
 	case errors.Is(context.Cause(w.ctx.ctx), errSkipped):
 		return true
@@ -141,7 +142,7 @@ func (p *pool) irrelevant(w *worker, rec *Record, err error) bool {
 	}
 	// Many libraries report the end of a context with an error of their own.
 	if !errors.Is(err, context.Canceled) {
-		p.reader.client.port.Notifier.Warn("a handler failed after its partition was taken away; the next owner gets the record",
+		w.reader.client.port.Notifier.Warn("a handler failed after its partition was taken away; the next owner gets the record",
 			slog.String("partition", rec.lease.String()), slog.Int64("offset", rec.Offset), notify.Err(err))
 	}
 	return true

@@ -104,7 +104,7 @@ func (p *pool) followGates() {
 	now := p.now()
 	for _, part := range p.partitions.byName {
 		p.followGate(part, now)
-		p.forgetIfGone(part)
+		p.partitions.forgetIfGone(part)
 	}
 	p.resume(now)
 	p.wakeDispatcher()
@@ -121,9 +121,9 @@ func (p *pool) followGate(part *partition, now time.Duration) {
 	p.sched.SetState(part.work, part.state(), now)
 }
 
-func (p *pool) forgetIfGone(part *partition) {
+func (ps *partitions) forgetIfGone(part *partition) {
 	if part.lease.AssignmentCtx.Err() != nil && part.work.Len() == 0 {
-		delete(p.partitions.byName, part.lease.TopicPartition)
+		delete(ps.byName, part.lease.TopicPartition)
 	}
 }
 

@@ -26,6 +26,7 @@ type pool struct {
 	partitions partitions
 	workers    workers
 	watch      watch
+	retries    retryLog
 	slabs      headerSlabs
 	// sated is set while the dispatcher waits for the workers to run low.
 	sated bool

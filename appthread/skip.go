@@ -65,7 +65,7 @@ func (p *pool) skip(tp kafka.TopicPartition, offset int64) error {
 	if part == nil {
 		return errSkipUnknown
 	}
-	holder, index := p.holderOf(part, offset)
+	holder, index := p.workers.holderOf(part, offset)
 	inHandler := false
 	if holder != nil {
 		position := holder.interrupt()
@@ -93,8 +93,8 @@ func (p *pool) skip(tp kafka.TopicPartition, offset int64) error {
 }
 
 // holderOf returns the worker whose claim has a record, and the record's index in it.
-func (p *pool) holderOf(part *partition, offset int64) (*worker, int) {
-	for _, w := range p.workers.all {
+func (ws *workers) holderOf(part *partition, offset int64) (*worker, int) {
+	for _, w := range ws.all {
 		if w.partition != part {
 			continue
 		}

@@ -61,10 +61,10 @@ func (p *pool) describe(status *events.Status) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.followGates()
-	if reason := p.hungReason(); reason != "" {
+	if reason := p.workers.hungReason(p.now()); reason != "" {
 		status.Reason = strings.TrimSuffix(reason+"; "+status.Reason, "; ")
 	}
-	running := p.runningHeads()
+	running := p.workers.heads()
 	for i := range status.Partitions {
 		s := &status.Partitions[i]
 		part := p.partitions.byName[s.TopicPartition]
@@ -78,16 +78,17 @@ func (p *pool) describe(status *events.Status) {
 		if h := oldest.failing; h.rec != nil && s.Err == nil {
 			s.Err = h.rec.lease.Fault(h.rec.Offset, h.Err)
 		}
-		s.Blocker = p.blocker(oldest.any)
+		s.Blocker = oldest.any.blocker(p.start)
 		if s.Blocker != nil && !s.Blocker.Timestamp.IsZero() {
 			s.Behind = max(time.Since(s.Blocker.Timestamp), 0)
 		}
 	}
 }
 
-func (p *pool) runningHeads() map[*partition]oldestHeads {
+// heads returns the oldest records that are in a handler, by partition.
+func (ws *workers) heads() map[*partition]oldestHeads {
 	heads := map[*partition]oldestHeads{}
-	for _, w := range p.workers.all {
+	for _, w := range ws.all {
 		if w.partition == nil || w.skipped {
 			continue
 		}
@@ -108,7 +109,7 @@ func (p *pool) runningHeads() map[*partition]oldestHeads {
 
 // blocker describes a record if it is its partition's oldest that is not done. Under
 // manual marks an older one may have left its handler.
-func (p *pool) blocker(h head) *events.Blocker {
+func (h head) blocker(start time.Time) *events.Blocker {
 	if h.rec == nil {
 		return nil
 	}
@@ -118,7 +119,7 @@ func (p *pool) blocker(h head) *events.Blocker {
 	}
 	b := &events.Blocker{
 		Offset: h.rec.Offset, Key: bytes.Clone(h.rec.Key), Timestamp: h.rec.Timestamp,
-		Since: p.start.Add(h.Since), Attempts: h.Failures, Err: h.Err,
+		Since: start.Add(h.Since), Attempts: h.Failures, Err: h.Err,
 	}
 	if h.running {
 		b.Attempts++
@@ -127,16 +128,15 @@ func (p *pool) blocker(h head) *events.Blocker {
 }
 
 // hungReason names the handler that has hung for longest, or returns "".
-func (p *pool) hungReason() string {
+func (ws *workers) hungReason(now time.Duration) string {
 	var longest *worker
-	now := p.now()
-	for _, w := range p.workers.all {
-		if w.partition != nil && p.hangs(w, now) && w.startedBefore(longest) {
+	for _, w := range ws.all {
+		if w.partition != nil && w.hangs(now) && w.startedBefore(longest) {
 			longest = w
 		}
 	}
 	// Stop suspends the max poll interval.
-	if longest == nil || p.reader.feed.State().Phase != feed.PhaseRunning {
+	if longest == nil || longest.reader.feed.State().Phase != feed.PhaseRunning {
 		return ""
 	}
 	rec := &longest.current().Task

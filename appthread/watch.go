@@ -19,8 +19,8 @@ const (
 	logRetriesEvery = 30 * time.Second
 )
 
-// watch is the pool's one timer, and what it keeps an eye on: waits that end,
-// handlers that hang, and records that keep failing.
+// watch is the pool's one timer, and what it keeps an eye on: waits that end, and
+// handlers that hang.
 type watch struct {
 	timer   *time.Timer
 	at      time.Duration // 0 while the timer is off
@@ -28,10 +28,6 @@ type watch struct {
 	lookAt  time.Duration // when the workers are looked at next, or 0
 	// probed is set while the loop's probe waits for a free worker.
 	probed bool
-	// failures counts the failed attempts since the last log line, and logAt is when
-	// the next may be written.
-	failures int
-	logAt    time.Duration
 }
 
 func (w *watch) stop() {
@@ -99,7 +95,7 @@ func (p *pool) watchWorkers(now time.Duration) {
 				w.since = now
 			}
 		}
-		if p.hangs(w, now) && !w.warned {
+		if w.hangs(now) && !w.warned {
 			w.warned = true
 			hung++
 			if w.startedBefore(first) {
@@ -116,8 +112,8 @@ func (p *pool) watchWorkers(now time.Duration) {
 	}
 }
 
-func (p *pool) hangs(w *worker, now time.Duration) bool {
-	return now-w.since > p.reader.client.cfg.MaxPollInterval
+func (w *worker) hangs(now time.Duration) bool {
+	return now-w.since > w.reader.client.cfg.MaxPollInterval
 }
 
 // deferProbe reports whether every worker is in a handler. The loop's probe is then
@@ -136,15 +132,20 @@ func (p *pool) answerProbe() {
 	}
 }
 
-// logRetry logs a failed attempt that another will follow, unless one was logged lately.
-func (p *pool) logRetry(rec *Record, r sched.Result, now time.Duration) {
-	w := &p.watch
-	w.failures++
-	if now < w.logAt {
+// retryLog keeps records that fail again and again from flooding the log.
+type retryLog struct {
+	failures int // since the last line
+	nextAt   time.Duration
+}
+
+// add logs a failed attempt that another will follow, unless one was logged lately.
+func (l *retryLog) add(log *notify.Notifier, rec *Record, r sched.Result, now time.Duration) {
+	l.failures++
+	if now < l.nextAt {
 		return
 	}
-	p.reader.client.port.Notifier.Warn("a handler failed; its record is tried again",
+	log.Warn("a handler failed; its record is tried again",
 		slog.String("partition", rec.lease.String()), slog.Int64("offset", rec.Offset), slog.Int("attempt", r.Failures),
-		notify.Err(r.Err), slog.Int("failures", w.failures))
-	w.failures, w.logAt = 0, now+logRetriesEvery
+		notify.Err(r.Err), slog.Int("failures", l.failures))
+	l.failures, l.nextAt = 0, now+logRetriesEvery
 }

@@ -29,6 +29,9 @@ const interrupted = 1 << 30
 // worker runs handlers. The pool's mutex guards its fields, but while it has a claim
 // it may read those that only it changes.
 type worker struct {
+	cfg    *RunConfig
+	reader *reader
+
 	claim     sched.Claim[task]
 	partition *partition // nil without a claim
 	ctx       *handlerContext
@@ -55,7 +58,7 @@ func (w *worker) startedBefore(other *worker) bool {
 }
 
 func (p *pool) addWorker() *worker {
-	w := &worker{}
+	w := &worker{cfg: p.cfg, reader: p.reader}
 	p.workers.all = append(p.workers.all, w)
 	return w
 }
@@ -93,7 +96,7 @@ func (p *pool) work(w *worker) {
 		p.unwind(w, recover())
 	}()
 	for p.next(w) {
-		p.perform(w)
+		w.perform()
 	}
 }
 
@@ -152,7 +155,7 @@ func (p *pool) runInline(w *worker) bool {
 	}
 	defer p.unwind(w, nil) // a panic goes on, with its own stack
 	for more := true; more; more = p.nextInline(w) {
-		p.perform(w)
+		w.perform()
 	}
 	return true
 }
@@ -199,13 +202,13 @@ func (p *pool) finish(w *worker, now time.Duration) {
 		p.halt(rec.lease.Fault(rec.Offset, out.fatal))
 	}
 	if out.Failures > 0 {
-		p.logRetry(&w.claim.Entries[out.Finished].Task.Record, out.Result, now)
+		p.retries.add(p.reader.client.port.Notifier, &w.claim.Entries[out.Finished].Task.Record, out.Result, now)
 	}
 	incomplete := out.Finished < len(w.claim.Entries)
 	p.sched.Done(&w.claim, out.Result, now)
 	if incomplete || part.lease.Gate() != 0 {
 		p.followGate(part, now)
-		p.forgetIfGone(part)
+		p.partitions.forgetIfGone(part)
 	}
 	if !w.skipped {
 		w.ctx.release()

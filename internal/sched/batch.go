@@ -17,7 +17,7 @@ func (s *Scheduler[T]) CaughtUp(p *Partition[T], now time.Duration) {
 }
 
 // due returns the time before which a queue sleeps.
-func (s *Scheduler[T]) due(q *queue[T]) time.Duration {
+func (q *queue[T]) due() time.Duration {
 	if q.Failures == 0 {
 		return max(q.first().Due, q.partition.fillBy)
 	}
@@ -40,9 +40,9 @@ func (s *Scheduler[T]) batchIsComplete(q *queue[T]) bool {
 }
 
 // batchSize returns how many records the queue's next batch has.
-func (s *Scheduler[T]) batchSize(q *queue[T]) int {
+func (q *queue[T]) batchSize(most int) int {
 	entries := q.records()
-	n, end := min(len(entries), s.cfg.BatchSize), q.partition.batchEnd(entries[0].Offset)
+	n, end := min(len(entries), most), q.partition.batchEnd(entries[0].Offset)
 	for entries[n-1].Offset >= end {
 		n--
 	}

@@ -37,13 +37,14 @@ type Result struct {
 // Next fills c with the work whose turn it is. It reports false if nothing may start.
 func (s *Scheduler[T]) Next(c *Claim[T], now time.Duration) bool {
 	s.Tick(now)
-	q := s.nextInLine(now)
+	q := s.limits.next(now)
 	for q == nil {
 		q = s.turns.take()
 		if q == nil {
 			return false
 		}
-		if !s.takeToken(q, now) {
+		if !s.limits.takeToken(q, now) {
+			s.startWaiting(q)
 			s.update(q.partition)
 			q = nil
 		}
@@ -69,7 +70,7 @@ func (s *Scheduler[T]) Next(c *Claim[T], now time.Duration) bool {
 func (s *Scheduler[T]) claimSize(q *queue[T], now time.Duration) int {
 	switch {
 	case s.cfg.BatchSize > 0:
-		return s.batchSize(q)
+		return q.batchSize(s.cfg.BatchSize)
 	case s.cfg.Order != ByPartition:
 		return 1 // so that Partition.begun is exact
 	}
@@ -101,9 +102,9 @@ func (s *Scheduler[T]) Done(c *Claim[T], r Result, now time.Duration) {
 	}
 	switch {
 	case r.Split:
-		s.setFailures(q, 0, nil)
+		q.setFailures(0, nil)
 	case r.Failures > 0:
-		s.setFailures(q, r.Failures, r.Err)
+		q.setFailures(r.Failures, r.Err)
 		q.first().Due = After(now, r.Wait)
 		s.startWaiting(q)
 	}

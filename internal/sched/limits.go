@@ -21,31 +21,32 @@ type line[T any] struct {
 
 // limits holds the lines of the limiters that have run out of tokens.
 type limits[T any] struct {
+	start  time.Time
 	lines  map[*rate.Limiter]*line[T]
 	tokens heap[*line[T]] // by the time of their next token
 }
 
-func (l *limits[T]) nextToken() (at time.Duration, waits bool) {
-	if len(l.tokens) == 0 {
+func (ls *limits[T]) nextToken() (at time.Duration, waits bool) {
+	if len(ls.tokens) == 0 {
 		return 0, false
 	}
-	return time.Duration(l.tokens[0].rank), true
+	return time.Duration(ls.tokens[0].rank), true
 }
 
 // takeToken reports whether q may start. If not, q has joined its limiter's line.
-func (s *Scheduler[T]) takeToken(q *queue[T], now time.Duration) bool {
+func (ls *limits[T]) takeToken(q *queue[T], now time.Duration) bool {
 	limiter := q.first().Limiter
 	if limiter == nil {
 		return true
 	}
-	l := s.limits.lines[limiter]
+	l := ls.lines[limiter]
 	if l == nil {
-		if limiter.AllowN(s.cfg.Start.Add(now), 1) {
+		if limiter.AllowN(ls.start.Add(now), 1) {
 			return true
 		}
 		l = &line[T]{limiter: limiter, turns: turns[T]{groups: map[*Partition[T]]*group[T]{}}}
-		s.limits.lines[limiter] = l
-		s.reserve(l, now)
+		ls.lines[limiter] = l
+		ls.reserve(l, now)
 	}
 	g := l.turns.groups[q.partition]
 	if g == nil {
@@ -54,13 +55,12 @@ func (s *Scheduler[T]) takeToken(q *queue[T], now time.Duration) bool {
 	}
 	q.enter(&g.queues, q.first().Offset)
 	l.turns.offer(g)
-	s.startWaiting(q)
 	return false
 }
 
 // reserve asks for the line's next token.
-func (s *Scheduler[T]) reserve(l *line[T], now time.Duration) {
-	at, wait := s.cfg.Start.Add(now), askAgainAfter
+func (ls *limits[T]) reserve(l *line[T], now time.Duration) {
+	at, wait := ls.start.Add(now), askAgainAfter
 	if l.limiter.Limit() > 0 {
 		r := l.limiter.ReserveN(at, 1)
 		l.reserved = r.OK()
@@ -71,21 +71,21 @@ func (s *Scheduler[T]) reserve(l *line[T], now time.Duration) {
 		// With no refill, a reservation would never come due.
 		l.reserved = l.limiter.AllowN(at, 1)
 	}
-	s.limits.tokens.push(l, int64(After(now, wait)), &l.index)
+	ls.tokens.push(l, int64(After(now, wait)), &l.index)
 }
 
-// nextInLine returns a queue whose token has come, or nil.
-func (s *Scheduler[T]) nextInLine(now time.Duration) (q *queue[T]) {
-	for q == nil && len(s.limits.tokens) > 0 && s.limits.tokens[0].rank <= int64(now) {
-		l := s.limits.tokens[0].item
-		s.limits.tokens.remove(0)
+// next returns a queue whose token has come, or nil.
+func (ls *limits[T]) next(now time.Duration) (q *queue[T]) {
+	for q == nil && len(ls.tokens) > 0 && ls.tokens[0].rank <= int64(now) {
+		l := ls.tokens[0].item
+		ls.tokens.remove(0)
 		if l.reserved {
 			q = l.turns.take()
 		}
 		if l.turns.peek() == nil {
-			delete(s.limits.lines, l.limiter)
+			delete(ls.lines, l.limiter)
 		} else {
-			s.reserve(l, now)
+			ls.reserve(l, now)
 		}
 	}
 	return q

@@ -51,7 +51,7 @@ func (s *Scheduler[T]) setWaiting(q *queue[T], waiting bool) {
 // startWaiting marks a queue that a backoff, a delay or a limiter holds up.
 func (s *Scheduler[T]) startWaiting(q *queue[T]) {
 	s.setWaiting(q, true)
-	s.copyAll(q)
+	q.copyAll(s.cfg.Copy)
 }
 
 // copyIfHeldUp is called when n records have joined a queue. A record points into
@@ -61,18 +61,18 @@ func (s *Scheduler[T]) copyIfHeldUp(q *queue[T], n int) {
 	overtaken := s.finished-q.movedAt > s.cfg.Budget/4
 	switch {
 	case q.waiting || overtaken:
-		s.copyAll(q)
+		q.copyAll(s.cfg.Copy)
 	case s.readsAhead() || s.cfg.BatchSize > 0 && s.active > fewPartitions:
 		for i := len(q.entries) - n; i < len(q.entries); i++ {
 			if q.entries[i].Bytes <= largeRecord {
-				s.copy(q, &q.entries[i])
+				q.copy(&q.entries[i], s.cfg.Copy)
 			}
 		}
 	}
 }
 
 // copyAll copies the records of a queue that no worker holds.
-func (s *Scheduler[T]) copyAll(q *queue[T]) {
+func (q *queue[T]) copyAll(copyTask func(*T)) {
 	// The newest are the least likely to have been copied.
 	left := q.uncopied
 	for i := range q.claimed {
@@ -82,15 +82,15 @@ func (s *Scheduler[T]) copyAll(q *queue[T]) {
 	}
 	for i := len(q.entries) - 1; left > 0; i-- {
 		if !q.entries[i].copied {
-			s.copy(q, &q.entries[i])
+			q.copy(&q.entries[i], copyTask)
 			left--
 		}
 	}
 }
 
-func (s *Scheduler[T]) copy(q *queue[T], e *Entry[T]) {
+func (q *queue[T]) copy(e *Entry[T], copyTask func(*T)) {
 	if !e.copied {
-		s.cfg.Copy(&e.Task)
+		copyTask(&e.Task)
 		e.copied = true
 		q.uncopied--
 	}
@@ -129,7 +129,7 @@ func (s *Scheduler[T]) Room(p *Partition[T], now time.Duration) (records, bytes 
 func (s *Scheduler[T]) room(p *Partition[T]) (records, bytes int) {
 	budget := s.cfg.Budget
 	share := budget / max(s.active, 1)
-	bytes = min(share-p.held.bytes+p.held.waitingBytes, budget-s.held.bytes, s.roomToWait(p))
+	bytes = min(share-p.held.bytes+p.held.waitingBytes, budget-s.held.bytes, roomToWait(budget, s.held, p.held))
 	// However much the others hold, each partition can go on with a little.
 	least := max(min(share/8, budget/512), 1)
 	return s.cfg.MaxInFlight - s.inFlight(p), max(bytes, least-p.held.bytes)
@@ -137,12 +137,12 @@ func (s *Scheduler[T]) room(p *Partition[T]) (records, bytes int) {
 
 // roomToWait bounds the waiting records. They leave a quarter of the budget to the
 // others, and no partition takes more than four fifths of what it finds free.
-func (s *Scheduler[T]) roomToWait(p *Partition[T]) int {
-	if p.held.waitingRecords == 0 {
+func roomToWait(budget int, all, own usage) int {
+	if own.waitingRecords == 0 {
 		return math.MaxInt
 	}
-	free := s.cfg.Budget/4*3 - s.held.waitingBytes
-	return free - p.held.waitingBytes/4
+	free := budget/4*3 - all.waitingBytes
+	return free - own.waitingBytes/4
 }
 
 // inFlight counts a partition's records against MaxInFlight. Under ByPartition the

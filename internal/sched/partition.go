@@ -144,7 +144,7 @@ func (s *Scheduler[T]) Reset(p *Partition[T], now time.Duration) {
 func (s *Scheduler[T]) Remove(p *Partition[T], now time.Duration) []T {
 	entries := make([]*Entry[T], 0, p.Len())
 	for q := range p.queues.all() {
-		s.copyAll(q)
+		q.copyAll(s.cfg.Copy)
 		for i := range q.records() {
 			entries = append(entries, &q.records()[i])
 		}
@@ -162,7 +162,7 @@ func (s *Scheduler[T]) clear(p *Partition[T], now time.Duration) {
 	for q := range p.queues.all() {
 		s.forget(q, q.records()[q.claimed:])
 		q.entries = slices.Delete(q.entries, q.head+q.claimed, len(q.entries))
-		s.setFailures(q, 0, nil)
+		q.setFailures(0, nil)
 		s.setWaiting(q, false)
 		q.stale = q.claimed > 0
 		if !q.stale {
@@ -192,9 +192,9 @@ func (s *Scheduler[T]) Skip(p *Partition[T], offset int64, now time.Duration) (t
 			q.records()[i].skipped = true
 			return task, true
 		}
-		if q.claimed == 0 && q.Failures > 0 && s.cfg.BatchSize > 0 && i < s.batchSize(q) {
+		if q.claimed == 0 && q.Failures > 0 && s.cfg.BatchSize > 0 && i < q.batchSize(s.cfg.BatchSize) {
 			// It may be what the batch failed on.
-			s.setFailures(q, 0, nil)
+			q.setFailures(0, nil)
 			q.first().Due = now
 		}
 		s.drop(q, i, now)

@@ -89,14 +89,14 @@ func (s *Scheduler[T]) place(q *queue[T], now time.Duration) {
 		s.charge(q, 0, -q.bytes)
 		p.queues.remove(q)
 		s.spare.put(q)
-	case s.due(q) <= now || s.batchIsComplete(q):
+	case q.due() <= now || s.batchIsComplete(q):
 		q.enter(&p.ready.queues, q.first().Offset)
 	default:
-		q.enter(&s.asleep, int64(s.due(q)))
+		q.enter(&s.asleep, int64(q.due()))
 		if !s.lingers(q) {
 			s.startWaiting(q)
 		} else if p.fillBy == 0 {
-			s.copyAll(q)
+			q.copyAll(s.cfg.Copy)
 		}
 	}
 }
@@ -126,7 +126,7 @@ func (s *Scheduler[T]) advance(q *queue[T], n int, now time.Duration) {
 	if q.head*2 >= len(q.entries) {
 		q.entries, q.head = slices.Delete(q.entries, 0, q.head), 0
 	}
-	s.setFailures(q, 0, nil)
+	q.setFailures(0, nil)
 	q.Since, q.movedAt = now, s.finished
 	// A key stays marked until it has caught up, or its backlog would fill the
 	// partition's allowance as soon as one attempt succeeds.
@@ -145,7 +145,7 @@ func (s *Scheduler[T]) drop(q *queue[T], i int, now time.Duration) {
 	q.entries = slices.Delete(q.entries, q.head+i, q.head+i+1)
 }
 
-func (s *Scheduler[T]) setFailures(q *queue[T], failures int, err error) {
+func (q *queue[T]) setFailures(failures int, err error) {
 	q.partition.retrying += min(failures, 1) - min(q.Failures, 1)
 	q.Failures, q.Err = failures, err
 }

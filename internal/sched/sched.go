@@ -94,7 +94,7 @@ type Scheduler[T any] struct {
 
 // New returns an empty scheduler.
 func New[T any](cfg Config[T]) *Scheduler[T] {
-	return &Scheduler[T]{cfg: cfg, limits: limits[T]{lines: map[*rate.Limiter]*line[T]{}}}
+	return &Scheduler[T]{cfg: cfg, limits: limits[T]{start: cfg.Start, lines: map[*rate.Limiter]*line[T]{}}}
 }
 
 // Add queues records of a partition, in the order of their offsets. They should
