@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"hash/maphash"
+	"slices"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -127,8 +128,9 @@ func (d *dispatcher) fill() bool {
 	return true
 }
 
+// newEntry appends an empty entry. Those beyond the length have been cleared already.
 func (d *dispatcher) newEntry() *entry {
-	d.entries = append(d.entries, entry{})
+	d.entries = slices.Grow(d.entries, 1)[:len(d.entries)+1]
 	return &d.entries[len(d.entries)-1]
 }
 

@@ -121,10 +121,11 @@ func (s *Scheduler[T]) forget(q *queue[T], entries []Entry[T]) {
 // advance removes the first n entries, and gives the next a clean history.
 func (s *Scheduler[T]) advance(q *queue[T], n int, now time.Duration) {
 	s.forget(q, q.records()[:n])
-	clear(q.records()[:n])
 	q.head += n
 	if q.head*2 >= len(q.entries) {
 		q.entries, q.head = slices.Delete(q.entries, 0, q.head), 0
+	} else {
+		clear(q.entries[q.head-n : q.head])
 	}
 	q.setFailures(0, nil)
 	q.Since, q.movedAt = now, s.finished
