@@ -5,6 +5,8 @@ package kloop
 // of quiet partitions and commits them again unchanged: at assignment, and then
 // about once a minute. It stops for good once [Consumer.GroupMetadata] or
 // [Consumer.Transact] has been called, since a producer then writes the offsets.
+// Without auto-commit, those calls fail for a minute after a refresh that got no reply,
+// which could still arrive and undo the producer's offsets.
 //
 // It is on by default, except under WithAutoCommit(0).
 func WithOffsetRefresh(on bool) Option {

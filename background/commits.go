@@ -152,6 +152,9 @@ func (c *committer) send() bool {
 	c.inFlight = commit
 	c.coord.Send(c.now, coordinator.Request{Call: commit.Call, Kind: wire.ConnCoordinator}, func(_ time.Time, reply wire.Reply) {
 		c.inFlight = nil
+		if commit.Refresh && reply.Err != nil {
+			c.refresh.strayUntil = c.now.Add(offsets.StrayLife)
+		}
 		c.onReply(commit, id, reply)
 		for _, e := range c.afterRefresh {
 			e.Send(c.groupMetadata(e.Leases))

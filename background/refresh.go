@@ -16,6 +16,8 @@ type offsetRefresh struct {
 	offsets.Refresher
 	on   bool
 	next time.Time
+	// strayUntil is how long a refresh that got no reply may still reach the broker.
+	strayUntil time.Time
 }
 
 func newOffsetRefresh(s *state) *offsetRefresh {

@@ -12,9 +12,10 @@ import (
 )
 
 var (
-	errAutoCommits = errors.New("kloop: Transact needs a consumer made with WithAutoCommit(0), or offsets would be committed outside the transaction")
-	errInTxn       = errors.New("another transaction is open on the partition; if that one aborted, this one would commit past its records")
-	errNotInGroup  = errors.New("kloop: the consumer is not in its group at the moment")
+	errAutoCommits  = errors.New("kloop: Transact needs a consumer made with WithAutoCommit(0), or offsets would be committed outside the transaction")
+	errInTxn        = errors.New("another transaction is open on the partition; if that one aborted, this one would commit past its records")
+	errNotInGroup   = errors.New("kloop: the consumer is not in its group at the moment")
+	errStrayRefresh = errors.New("kloop: a refresh of the offsets got no reply, and for up to a minute could still undo a transaction; try again, or drop WithOffsetRefresh(true)")
 )
 
 // openTxn is a producer's transaction that covers some of a partition's records.
@@ -58,6 +59,10 @@ func (c *committer) groupMetadata(leases []*lease.Lease) (*sarama.ConsumerGroupM
 	id, inGroup := c.assignment.Identity()
 	if !inGroup {
 		return nil, errors.Join(errNotInGroup, fault.ErrNotAssigned)
+	}
+	// With auto-commit on, the consumer's own commits race with a producer's anyway.
+	if c.cfg.AutoCommit == 0 && c.now.Before(c.refresh.strayUntil) {
+		return nil, errStrayRefresh
 	}
 	group := &sarama.ConsumerGroupMetadata{GroupID: c.cfg.Member.Group, GenerationID: id.Epoch, MemberID: id.MemberID}
 	if id.InstanceID != "" {

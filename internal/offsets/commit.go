@@ -14,8 +14,8 @@ import (
 	"github.com/kloop/kloop/internal/wire"
 )
 
-// strayLife is how long a request on an abandoned connection is taken to live.
-const strayLife = time.Minute
+// StrayLife is how long a request on an abandoned connection is taken to live.
+const StrayLife = time.Minute
 
 // Stamp is who commits. With no MemberID the commit comes from outside the group.
 type Stamp struct {

@@ -119,7 +119,7 @@ func (q *Queue) noteStray(now time.Time, tp kafka.TopicPartition, point kafka.Ch
 	if old := q.strays[tp]; now.Before(old.until) {
 		point = old.point
 	}
-	q.strays[tp] = stray{point, now.Add(strayLife)}
+	q.strays[tp] = stray{point, now.Add(StrayLife)}
 }
 
 // Ask queues a commit of e.Done, unless the broker is known to have it.

@@ -134,3 +134,20 @@ func TestGroupMetadataWaitsForARefreshInFlight(t *testing.T) {
 		require.NoError(t, asked.wait())
 	})
 }
+
+func TestNoTransactionStartsWhileALostRefreshMayArrive(t *testing.T) {
+	kit.RunFake(t, func(t *testing.T, e *kit.Env) {
+		topic := filled(e, 1, 3)
+		e.SetCommitted(e.GroupID, topic, offsets{0: 3})
+		m := join(e, topic, setup{opts: with(kloop.WithAutoCommit(0), kloop.WithOffsetRefresh(true))})
+		refresh := m.link.DropReply(kmsg.OffsetCommit)
+		m.read(nil)
+		refresh.Wait()
+
+		_, err := m.GroupMetadata(e.Context())
+		require.ErrorContains(t, err, "could still undo a transaction")
+		<-time.After(61 * time.Second)
+		_, err = m.GroupMetadata(e.Context())
+		require.NoError(t, err)
+	})
+}
