@@ -33,6 +33,9 @@ func (c *Checker) call(e *Event) {
 		c.gap(m, k)
 	case Seek, CommitOffsets:
 		c.move(m, k)
+	case Skip:
+		// A commit may pass the record before the call returns.
+		c.partition(e.Partition).passOver(e.span())
 	case Pause:
 		for _, name := range e.Partitions {
 			if t := m.seat(name).tenure; t != nil {
@@ -124,6 +127,13 @@ func (c *Checker) finishCall(e *Event) {
 				t.ragged = true
 			}
 		}
+	case Skip:
+		t := m.seat(k.Partition).tenure
+		if e.Err == "" && t != nil && t.lease != nil && t.began < k.At && t.ending == 0 {
+			// The records before it may not have begun.
+			t.lease.done.add(k.span())
+			t.ragged = true
+		}
 	case Seek, CommitOffsets:
 		s := m.seat(k.Partition)
 		if e.Refused {
@@ -151,6 +161,8 @@ func (c *Checker) finishFor(s *seat, name Partition, k *call, e *Event) {
 		t.announced = true
 	case k.Op == OnAssigned:
 		c.abandonTenure(name, s)
+	case k.Op == OnRevoked && e.Delayed:
+		t.delayed = true
 	case k.Op == OnRevoked:
 		c.endTenure(name, s, e.At, e.Overdue)
 	case k.Op == OnLost:

@@ -14,7 +14,7 @@ type Rule string
 // The rules.
 const (
 	// NothingLost: no commit passes or lists a record that is not done, and every
-	// record is delivered, or skipped by a reported gap, a Seek or CommitOffsets.
+	// record is delivered, or passed by a reported gap, Seek, Skip or CommitOffsets.
 	NothingLost Rule = "nothing is lost"
 	// InOrder: a lease delivers each record once, in its reader's order, unless the
 	// record was left undone. It may leave out what an earlier owner has finished.
@@ -29,7 +29,8 @@ const (
 	LiveMarks Rule = "marks need a live lease"
 	// OwnedCommits: a commit is sent only for a partition that is owned.
 	OwnedCommits Rule = "commits need ownership"
-	// ForwardCommits: only Seek, CommitOffsets or a gap takes a commit back.
+	// ForwardCommits: only Seek, CommitOffsets or a gap takes a commit back, and a
+	// refresh moves none.
 	ForwardCommits Rule = "commits do not go back"
 	// FetchGate: no fetch names a partition that is gated or has no position.
 	FetchGate Rule = "no fetch names a gated partition"
@@ -67,6 +68,8 @@ type Config struct {
 	// ManualCommits says that members run with auto-commit off, so that a graceful
 	// change may repeat what was done.
 	ManualCommits bool
+	// SilentRetention says that some members have no OnGap to report deleted records.
+	SilentRetention bool
 }
 
 // maxViolations bounds a report, since one fault can break a rule at every record.
@@ -108,6 +111,10 @@ func (c *Checker) add(e *Event) {
 		c.call(e)
 	case Return:
 		c.finishCall(e)
+	case DelayOver:
+		c.endDelay(e)
+	case NoListener:
+		c.member(e.Member).inferred = true
 	case Cancelled:
 		c.member(e.Member).interrupt(e.Sub)
 	case Deliver:

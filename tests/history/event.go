@@ -30,6 +30,12 @@ const (
 	// Return follows the latest Call on G that is still open, with its Err. For a
 	// callback it is the last thing that the callback does.
 	Return Kind = "return"
+	// DelayOver comes before the release of an OnRevoked whose Return was Delayed. It
+	// names the Partitions, Began is the time of the Call, and it may be Overdue.
+	DelayOver Kind = "delay over"
+	// NoListener comes first for a member whose callbacks do not name Partitions. Its
+	// grants must be recorded, and each of its deliveries must have a Lease.
+	NoListener Kind = "no listener"
 	// Cancelled comes before the context of a Sub's read is cancelled.
 	Cancelled Kind = "cancelled"
 	// Deliver hands a range to the application, with its Order, Key and Lease.
@@ -115,6 +121,8 @@ const (
 	Seek Op = "Seek"
 	// CommitOffsets commits Offset in Partition.
 	CommitOffsets Op = "CommitOffsets"
+	// Skip makes the record at Offset in Partition done.
+	Skip Op = "Skip"
 
 	// OnAssigned names Partitions. Its Call says whether the subscription has Ranges.
 	OnAssigned Op = "OnAssigned"
@@ -179,6 +187,12 @@ type Event struct {
 	// Polled is set on the Deliver, Done, Undone and Kept of a polled batch, which
 	// does not hold callbacks back.
 	Polled bool `json:"polled,omitempty"`
+	// Waits is set on a Deliver by a Run whose records wait for a time or a token.
+	Waits bool `json:"waits,omitempty"`
+	// Delayed is set on the Return of an OnRevoked that has called DelayRelease.
+	Delayed bool `json:"delayed,omitempty"`
+	// Refresh is set on the Stored of a commit that only keeps an offset from expiring.
+	Refresh bool `json:"refresh,omitempty"`
 
 	// Ranges is set for a subscription that stores and skips finished ranges.
 	Ranges   bool   `json:"ranges,omitempty"`
@@ -223,6 +237,7 @@ func (e Event) String() string {
 	add(e.Polled, "polled")
 	add(e.Ranges, "ranges")
 	add(e.Metadata != "", "finished=%v", listedIn(&e))
+	add(e.Delayed, "delayed")
 	add(e.Overdue, "overdue")
 	add(e.Remain, "remain")
 	add(e.Text != "", "%s", e.Text)

@@ -47,6 +47,9 @@ func (c *Checker) deliver(e *Event) {
 	if e.Era >= p.era {
 		p.seen.add(r)
 	}
+	if m.inferred && !c.inferTenure(m, e) {
+		return
+	}
 	t := s.tenure
 	if t == nil || !t.announced || t.ending != 0 || t.sub != e.Sub {
 		if !m.killed && !s.overtook(m, e) {
@@ -57,6 +60,7 @@ func (c *Checker) deliver(e *Event) {
 	if e.Lease == EndedLease || e.Era < p.era {
 		return
 	}
+	t.ragged = t.ragged || e.Waits
 	if l := t.lease; l == nil || l.id != e.Lease || l.era != e.Era {
 		c.beginLease(p, s, e)
 	}
@@ -140,7 +144,8 @@ func (l *lease) skipped(p *partition, t *tenure, offset int64) (int64, bool) {
 		}
 		one := span{first, first + 1}
 		_, marked := l.marked.first(one)
-		if _, jumped := t.gaps.first(one); !marked && !jumped && !t.maySkip(first) {
+		_, passed := p.passedOver.first(one)
+		if _, jumped := t.gaps.first(one); !marked && !passed && !jumped && !t.maySkip(first) {
 			return first, true
 		}
 		r.from = one.to
@@ -182,6 +187,7 @@ func (c *Checker) letGo(e *Event) {
 	case e.Kind == Undone:
 		l.out.remove(r)
 		l.next = min(l.next, r.from)
+	case e.Polled && c.member(e.Member).mayHaveEnded(e.Sub):
 	case e.Kind == Done && s.tenure.ending == 0:
 		l.done.add(r)
 	}

@@ -24,6 +24,8 @@ type member struct {
 	joined, left bool
 	// wired says that its grants are recorded.
 	wired bool
+	// inferred says that no callback tells of its tenures.
+	inferred bool
 	// closing and unsubscribing are the first Close and the last Unsubscribe before
 	// it. Either may be the one that leaves.
 	closing, unsubscribing int64
@@ -46,11 +48,14 @@ type seat struct {
 	// tenure is the open one, and previous the last to have ended.
 	tenure, previous *tenure
 	granted          bool
+	released         int64 // when the last grant ended
+	// endedLease is that of the last inferred tenure to have ended.
+	endedLease int64
 	// displaced are the subscriptions that another took the partition from while
 	// their reader was away, and that have yet to finish their last callback.
 	displaced []string
 	// sent is the last commit since the partition was granted, or -1.
-	sent int64
+	sent, sentAt int64
 	// moves are the Seeks, CommitOffsets and backward gaps that may have effect.
 	moves []*call
 	// deadBefore lists, for marks: whatever was delivered before .from had lost its
@@ -143,7 +148,8 @@ func (c *Checker) changeMembership(e *Event) {
 		if m.joined && !e.Remain && !m.impairedSince(cmp.Or(m.unsubscribing, m.closing)) {
 			c.fail(CleanEnd, e, "Close did not leave the group")
 		}
-		for _, s := range m.seats {
+		for name, s := range m.seats {
+			c.endInferred(m, name, e.At)
 			s.deadBefore = append(s.deadBefore, span{e.At, e.At})
 		}
 	}

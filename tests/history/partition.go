@@ -8,6 +8,8 @@ type partition struct {
 	// produced holds records. finished were done by someone or excused, and seen
 	// were delivered to someone or excused.
 	produced, finished, seen spans
+	// passedOver may be left out of any lease: they were skipped, or silently deleted.
+	passedOver spans
 	// output is in committed transactions, and accounted is that or excused.
 	output, accounted spans
 	// verified is the offset below which all that is produced is finished.
@@ -43,6 +45,12 @@ func (p *partition) excuse(r span) {
 	p.accounted.add(r)
 }
 
+// passOver excuses a range for which no gap is reported.
+func (p *partition) passOver(r span) {
+	p.excuse(r)
+	p.passedOver.add(r)
+}
+
 // unfinished returns the first record below offset that is neither done nor excused.
 func (p *partition) unfinished(offset int64) (int64, bool) {
 	first, found := p.produced.firstOutside(span{p.verified, offset}, p.finished)
@@ -67,7 +75,9 @@ func (c *Checker) changeLog(e *Event) {
 	case Trimmed:
 		// With nothing committed, the reset policy starts at the new beginning, and
 		// there is no position to report a gap from.
-		if p.stored < 0 {
+		if c.cfg.SilentRetention {
+			p.passOver(span{0, e.Offset})
+		} else if p.stored < 0 {
 			p.excuse(span{0, e.Offset})
 		}
 	case Truncated:
@@ -108,6 +118,9 @@ func (c *Checker) stored(e *Event) {
 	}
 	c.pass(p, e)
 	p.trusted = e.Member != "" && !c.member(e.Member).impairedSince(e.At)
+	if e.Refresh && p.trusted && e.Offset != p.stored {
+		c.fail(ForwardCommits, e, "a refresh has moved the offset from %d", p.stored)
+	}
 	if e.Offset < p.stored {
 		// A commit that was allowed to go back takes the next owner with it.
 		p.floor = min(p.floor, e.Offset)
@@ -147,8 +160,8 @@ func (c *Checker) settled(e *Event) {
 		if len(p.produced) == 0 {
 			continue
 		}
-		if len(p.holders) != 1 {
-			c.fail(Progress, e, "%v has %d owners", name, len(p.holders))
+		if owners := len(p.holders) + c.idleOwners(name); owners != 1 {
+			c.fail(Progress, e, "%v has %d owners", name, owners)
 		}
 		end := p.produced.end()
 		first, missing := p.produced.firstOutside(span{0, end}, p.seen)

@@ -30,7 +30,7 @@ func play(cfg h.Config, script ...steps) []h.Violation {
 		slices.Concat(script...),
 		end("a", reader), end("b", reader),
 	)
-	var now, delivered, marking int64
+	var now, delivered, marking, revoking int64
 	for i := range all {
 		e := &all[i]
 		now += 1 + e.At
@@ -39,6 +39,12 @@ func play(cfg h.Config, script ...steps) []h.Violation {
 			if e.Offset == 0 && delivered == 0 {
 				delivered = now
 			}
+		case h.Call:
+			if e.Op == h.OnRevoked {
+				revoking = now
+			}
+		case h.DelayOver:
+			e.Began = revoking
 		case h.Mark:
 			marking = now
 		case h.Marked:

@@ -14,6 +14,8 @@ type tenure struct {
 	began, paused, ending, ended int64
 	endedOn                      int64 // the goroutine of the last callback
 	announced                    bool
+	// delayed says that OnRevoked has returned, and the release has yet to come.
+	delayed bool
 	// forced says that it was lost, or released at its deadline.
 	forced bool
 	// rewound says that what is done may have gone back.
@@ -50,6 +52,9 @@ type overlap struct {
 
 func (c *Checker) beginTenure(m *member, name Partition, e *Event) {
 	p, s := c.partition(name), m.seat(name)
+	if old := s.tenure; old != nil && old.delayed && m.impairedSince(old.began) {
+		c.endTenure(name, s, e.At, true) // a loss has cut the delay short
+	}
 	if s.tenure != nil {
 		// Another subscription may start on a partition whose last reader has yet to
 		// come back for its OnLost.
@@ -64,7 +69,11 @@ func (c *Checker) beginTenure(m *member, name Partition, e *Event) {
 	if old := s.previous; old != nil {
 		s.deadBefore = append(s.deadBefore, span{old.ended, e.At})
 		if !old.forced {
-			s.moves = slices.DeleteFunc(s.moves, func(k *call) bool { return k.returned != 0 && k.returned < old.ending })
+			over := old.ending
+			if m.inferred {
+				over = old.began // a later move may have begun the new lease
+			}
+			s.moves = slices.DeleteFunc(s.moves, func(k *call) bool { return k.returned != 0 && k.returned < over })
 		}
 	}
 	// After a loss, or a last commit that failed, the member starts from what the
@@ -126,6 +135,14 @@ func (c *Checker) beginEnding(m *member, name Partition, e *Event) {
 	}
 }
 
+func (c *Checker) endDelay(e *Event) {
+	for _, name := range e.Partitions {
+		if s := c.member(e.Member).seat(name); s.tenure != nil && s.tenure.ending == e.Began {
+			c.endTenure(name, s, e.At, e.Overdue)
+		}
+	}
+}
+
 func (c *Checker) endTenure(name Partition, s *seat, at int64, forced bool) {
 	t := s.tenure
 	t.ended, t.forced = at, forced
@@ -172,6 +189,10 @@ func (c *Checker) move(m *member, k *call) {
 
 func (c *Checker) gap(m *member, k *call) {
 	p, s := c.partition(k.Partition), m.seat(k.Partition)
+	if m.inferred && !c.inferTenure(m, &k.Event) {
+		p.excuse(span{k.Offset, k.End})
+		return
+	}
 	t := s.tenure
 	if t == nil {
 		c.fail(Alternation, &k.Event, "%v is not assigned", k.Partition)

@@ -10,6 +10,10 @@ func (c *Checker) changeGrant(e *Event) {
 		s.sent = -1
 	}
 	s.granted = e.Kind == Granted
+	if !s.granted {
+		s.released = e.At
+		c.endInferred(m, e.Partition, e.At)
+	}
 }
 
 // request checks what holds for every request, and returns its sender.
@@ -41,10 +45,11 @@ func (c *Checker) commit(e *Event) {
 	if before < 0 && p.trusted && !m.impairedSince(e.At) {
 		before = p.stored
 	}
-	if e.Offset < before && !s.spendMove() {
+	// One that repeats what is stored goes nowhere. After a failed commit, a refresh does.
+	if e.Offset < before && (e.Offset != p.stored || !m.impairedSince(s.sentAt)) && !s.spendMove() {
 		c.fail(ForwardCommits, e, "%d was committed before", before)
 	}
-	s.sent = e.Offset
+	s.sent, s.sentAt = e.Offset, e.At
 }
 
 // spendMove finds a move to account for one commit that goes back.
@@ -69,6 +74,8 @@ func (c *Checker) fetch(e *Event) {
 	switch {
 	case e.Offset < 0:
 		c.fail(FetchGate, e, "there is no position")
+	case m.inferred:
+		c.fetchInferred(m, e)
 	case s.previous != nil && s.previous.ending != 0 && !shut(s.previous.ending) && (t == nil || !t.announced):
 	case t == nil || !t.announced:
 		if !m.killed {

@@ -58,6 +58,10 @@ func (m *member) act(in scope) {
 	if m.w.calm.Load() {
 		return
 	}
+	if m.dropIn != nil {
+		m.dropIn.act(in.site)
+		return
+	}
 	s := in.sub
 	if running := m.running(); len(running) > 0 && (s == nil || d.chance(0.2)) {
 		s = pick(d, running...)
@@ -80,6 +84,7 @@ func (m *member) act(in scope) {
 		option{5, from("Commit", m.commit)},
 		option{5, m.markAgain},
 		option{2, m.inspect},
+		option{when(plan.RunOptions && plan.Theme != transactions, 6), m.skip},
 		option{when(in.site == outside, 4), func() { m.subscribe(pick(d, "a", "b", "a,b", "[ab]")) }},
 		option{when(in.site == inBody || in.site == inHandler, 1), func() { in.sub.readAgain() }},
 	)
@@ -96,6 +101,10 @@ func (m *member) patience() context.Context {
 }
 
 func (m *member) close(in scope) {
+	if m.dropIn != nil {
+		m.dropIn.close(in.site)
+		return
+	}
 	first := !m.closing.Swap(true)
 	ctx := context.Background()
 	if m.w.plan.Weather == harsh {
@@ -161,6 +170,9 @@ func (m *member) closed() {
 	m.gone.Store(true)
 	if n := len(m.link.open()); n > 0 {
 		m.surprise("%d connections are open after Close", n)
+	}
+	if m.dropIn != nil {
+		return
 	}
 	if _, err := m.c.Assignment(context.Background()); !errors.Is(err, kloop.ErrClosed) {
 		m.surprise("Assignment returned %v after Close", err)

@@ -3,7 +3,9 @@
 //
 // A seed chooses the protocol, the members, their readers and calls, and the
 // faults. Half of the seeds also have a theme: transactions, truncations or reads
-// to the end. Then the faults stop, and the group must settle and close cleanly.
+// to the end. Most add extras, such as Assign, saramacompat, Run's options, slow
+// links or stale brokers. Then the faults stop, and the group must settle and
+// close cleanly.
 //
 //	go test -race ./tests/sim                                 # the quick set
 //	KLOOP_SEEDS=1-10000 go test -race -timeout 2h ./tests/sim # any range

@@ -70,9 +70,11 @@ func (w *world) strike() {
 			w.setTrap(m, trap{mishap: pick(d, lateReply, lateRequest), delay: d.upTo(12 * time.Second), harmful: true})
 		}},
 		option{when(hard, 2), func() { w.silence(m, time.Second+d.upTo(2*session)) }},
-		option{when(hard, 2), func() { w.impair("", refusalLasts); w.refuse("fencing code", pick(d, fencing...)) }},
+		// Under Assign, a fencing code says that the group has members, which needs a decision.
+		option{when(hard && !w.plan.Assign, 2), func() { w.impair("", refusalLasts); w.refuse("fencing code", pick(d, fencing...)) }},
 		option{when(hard, 1), func() { w.kill(m) }},
 		option{when(w.plan.Deletes, 5), w.deleteTopic},
+		option{when(w.plan.OddBrokers, 6), func() { w.strikeOddly(m) }},
 	)
 }
 
@@ -123,17 +125,15 @@ func (w *world) truncate() {
 
 // shorten takes records off each log in an OffsetForLeaderEpoch reply.
 func shorten(req kmsg.Request, data []byte, cut int64) []byte {
-	resp := decodeReply(req, data[4:]).(*kmsg.OffsetForLeaderEpochResponse)
-	for _, rt := range resp.Topics {
-		for i := range rt.Partitions {
-			if p := &rt.Partitions[i]; p.EndOffset > 0 {
-				p.EndOffset = max(p.EndOffset-cut, 0)
+	return rewrite(req, data, func(resp *kmsg.OffsetForLeaderEpochResponse) {
+		for _, rt := range resp.Topics {
+			for i := range rt.Partitions {
+				if p := &rt.Partitions[i]; p.EndOffset > 0 {
+					p.EndOffset = max(p.EndOffset-cut, 0)
+				}
 			}
 		}
-	}
-	body := resp.AppendTo(nil)
-	copy(data[len(data)-len(body):], body)
-	return data
+	})
 }
 
 func (w *world) moveCoordinator() {

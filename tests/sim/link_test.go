@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"slices"
@@ -20,6 +21,8 @@ const (
 	lateReply    mishap = "late reply"
 	lateRequest  mishap = "late request"
 	shortLog     mishap = "truncation" // the reply says that the log ends sooner
+	rebootstrap  mishap = "REBOOTSTRAP_REQUIRED"
+	omission     mishap = "omission" // OffsetFetch leaves every partition out
 )
 
 // trap is a mishap that waits for the next request with one of its keys.
@@ -46,17 +49,24 @@ type link struct {
 	silentUntil time.Time
 	lastDue     time.Time // of any request
 	dead        bool
+	paths       map[string]*path // by broker
+	odd         oddities
 }
 
 type connection struct {
 	link     *link
 	broker   string
+	path     *path
 	up, down *stream
 	// pending are the requests that have no reply yet. Guarded by link.mu.
 	pending []exchange
 	// outdated is set if a partition was released after a commit was sent here.
 	// Guarded by link.mu.
 	outdated bool
+	// halfOpen says that it carries nothing, and busyUntil is when its last large reply
+	// has arrived. Guarded by link.mu.
+	halfOpen  bool
+	busyUntil time.Time
 }
 
 type exchange struct {
@@ -66,12 +76,13 @@ type exchange struct {
 
 func (l *link) dial(ctx context.Context, _, addr string) (net.Conn, error) {
 	l.mu.Lock()
-	wait := time.Until(l.due(0))
+	way := cmp.Or(l.paths[addr], &path{})
+	wait := time.Until(l.due(way.RoundTrip))
 	l.mu.Unlock()
 	if !sleep(ctx, wait) {
 		return nil, ctx.Err()
 	}
-	c := &connection{link: l, broker: addr, up: newStream(), down: newStream()}
+	c := &connection{link: l, broker: addr, path: way, up: newStream(), down: newStream()}
 	p := l.m.w.ports[addr]
 	l.mu.Lock()
 	refused := l.dead || p == nil
@@ -119,8 +130,12 @@ func (c *connection) request(data []byte) bool {
 	if x.req.Key() == kmsg.OffsetCommit.Int16() && !slices.Contains(l.committing, c) {
 		l.committing = append(l.committing, c)
 	}
+	if c.halfOpen {
+		l.mu.Unlock()
+		return true
+	}
 	c.pending = append(c.pending, x)
-	f := frame{data: data, due: l.due(x.trap.delayIf(lateRequest)), request: true}
+	f := frame{data: data, due: l.due(c.path.RoundTrip/2 + x.trap.delayIf(lateRequest)), request: true}
 	if f.due.After(l.lastDue) {
 		l.lastDue = f.due
 	}
@@ -149,7 +164,8 @@ func (c *connection) reply(data []byte) bool {
 	if x.trap.mishap == shortLog {
 		data = shorten(x.req, data, x.trap.cut)
 	}
-	f := frame{data: data, due: l.due(x.trap.delayIf(lateReply))}
+	data = c.distort(x, data)
+	f := frame{data: data, due: l.due(c.path.RoundTrip/2 + x.trap.delayIf(lateReply))}
 	if resp := parseReply(x.req, data); resp != nil {
 		l.tap.answered(x.req, resp)
 		f.arrive = func() {
@@ -158,6 +174,10 @@ func (c *connection) reply(data []byte) bool {
 			l.tap.heard(resp)
 		}
 	}
+	var frames []frame
+	if !c.halfOpen {
+		frames = c.packets(f)
+	}
 	l.mu.Unlock()
 	c.up.change(func() { c.up.owed = max(c.up.owed-1, 0) })
 	switch x.trap.mishap {
@@ -165,7 +185,9 @@ func (c *connection) reply(data []byte) bool {
 		c.cut()
 	case lostReply:
 	default:
-		c.down.send(f)
+		for _, f := range frames {
+			c.down.send(f)
+		}
 	}
 	return true
 }
@@ -184,6 +206,9 @@ func (c *connection) hangUp() {
 	l := c.link
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if c.halfOpen && slices.Contains(l.conns, c) {
+		l.m.w.recoverAfter(l.m.name, 0)
+	}
 	l.conns = slices.DeleteFunc(l.conns, func(other *connection) bool { return other == c })
 	if c.outdated {
 		c.up.abort()

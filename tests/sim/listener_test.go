@@ -3,6 +3,8 @@ package sim
 import (
 	"context"
 	"errors"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/kloop/kloop"
@@ -15,13 +17,41 @@ func (s *subscription) listener() kloop.Listener {
 			return s.callback(ctx, history.Event{Op: op, Partitions: partitions(tps...), Ranges: s.ranges}, tps)
 		}
 	}
-	return kloop.Listener{
+	l := kloop.Listener{
 		OnAssigned: on(history.OnAssigned), OnRevoked: on(history.OnRevoked), OnLost: on(history.OnLost),
 		OnGap: func(ctx context.Context, gap kloop.Gap) error {
 			p := partitions(gap.TopicPartition)[0]
 			s.checkGap(p, gap)
 			return s.callback(ctx, history.Event{Op: history.OnGap, Partition: p, Offset: gap.From, End: gap.To, Text: gap.Cause.Error()}, nil)
 		},
+	}
+	if s.m.noListener {
+		s.leaveOutCallbacks(&l)
+	}
+	return l
+}
+
+// leaveOutCallbacks sets some callbacks to nil, and often all.
+func (s *subscription) leaveOutCallbacks(l *kloop.Listener) {
+	s.m.w.reach("state nil callbacks")
+	kept := s.dice.n(6)
+	for i, f := range []*func(context.Context, []kloop.TopicPartition) error{&l.OnAssigned, &l.OnRevoked, &l.OnLost} {
+		if i != kept {
+			*f = nil
+		}
+	}
+	if s.m.w.plan.silentRetention() && s.dice.chance(0.7) {
+		l.OnGap = nil
+	}
+}
+
+// checkNotNamed refuses a pattern the topics of a named subscription, stalled or not.
+func (s *subscription) checkNotNamed(tps []kloop.TopicPartition) {
+	for _, named := range s.m.running() {
+		taken := func(tp kloop.TopicPartition) bool { return strings.Contains(named.selection, tp.Topic) }
+		if !named.isPattern() && !named.toEnd && time.Since(named.began) > 0 && slices.ContainsFunc(tps, taken) {
+			s.m.surprise("the pattern is given %v, though %s names %s", tps, named.name, named.selection)
+		}
 	}
 }
 
@@ -48,8 +78,14 @@ func (s *subscription) checkGap(p history.Partition, gap kloop.Gap) {
 func (s *subscription) callback(ctx context.Context, e history.Event, tps []kloop.TopicPartition) (err error) {
 	m, w := s.m, s.m.w
 	e.Kind, e.Sub, e.G = history.Call, s.name, goroutine()
+	if m.noListener {
+		e.Partitions, e.Ranges = nil, s.ranges
+	}
+	if e.Op == history.OnAssigned && s.isPattern() {
+		s.checkNotNamed(tps)
+	}
 	m.mu.Lock()
-	m.recordLocked(e)
+	e.At = m.recordLocked(e)
 	for _, p := range e.Partitions {
 		if e.Op == history.OnAssigned {
 			m.owners[p] = s
@@ -65,15 +101,22 @@ func (s *subscription) callback(ctx context.Context, e history.Event, tps []kloo
 	if within.op == history.Close || within.op == history.Unsubscribe {
 		w.reach("callback on a closer")
 	}
+	var release func()
+	if e.Op == history.OnRevoked && w.plan.DelayRelease && !w.calm.Load() && s.dice.chance(0.5) {
+		release = kloop.DelayRelease(ctx)
+	}
 	back, began := m.away(), time.Now()
 	defer func() {
 		back()
 		within.inCallbacks.Add(int64(time.Since(began)))
-		s.finishCallback(e, err, ctx.Err() != nil)
+		s.finishCallback(e, err, ctx.Err() != nil, release != nil)
+		if release != nil {
+			w.spawn(func() { s.releaseLater(ctx, e, tps, release) })
+		}
 	}()
 
 	s.dawdle(scope{inCallback, s, within})
-	if e.Op == history.OnRevoked {
+	if e.Op == history.OnRevoked && release == nil {
 		s.flush(ctx, tps)
 	}
 	if !s.fails(0.07) {
@@ -88,8 +131,23 @@ func (s *subscription) callback(ctx context.Context, e history.Event, tps []kloo
 	panic(err)
 }
 
-func (s *subscription) finishCallback(call history.Event, err error, overdue bool) {
-	end := history.Event{Kind: history.Return, Op: call.Op, G: call.G, Overdue: overdue}
+// releaseLater is the flush of an OnRevoked that has called DelayRelease and returned.
+func (s *subscription) releaseLater(ctx context.Context, call history.Event, tps []kloop.TopicPartition, release func()) {
+	defer s.m.away()()
+	s.m.w.reach("call DelayRelease")
+	limit := 800 * time.Millisecond
+	if s.m.w.plan.Stalls && s.dice.chance(0.2) {
+		limit = 2 * maxPoll
+	}
+	if sleep(ctx, s.dice.upTo(limit)) {
+		s.flush(ctx, tps)
+	}
+	s.m.record(history.Event{Kind: history.DelayOver, Partitions: call.Partitions, Began: call.At, Overdue: ctx.Err() != nil})
+	release()
+}
+
+func (s *subscription) finishCallback(call history.Event, err error, overdue, delayed bool) {
+	end := history.Event{Kind: history.Return, Op: call.Op, G: call.G, Overdue: overdue, Delayed: delayed}
 	if err != nil {
 		end.Err = err.Error()
 	}

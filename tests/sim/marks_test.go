@@ -30,6 +30,7 @@ func (s *subscription) deliver(like history.Event, solo bool, recs ...kloop.Reco
 		if e.Order == history.ByKey {
 			e.Key = string(rec.Key)
 		}
+		e.Ranges = s.ranges && m.noListener
 		e.Lease = m.leaseOf(rec, e.Partition)
 		e.At = m.recordLocked(e)
 		all[i] = delivery{rec, e, solo}
@@ -58,6 +59,11 @@ func (m *member) leaseOf(rec kloop.Record, p history.Partition) int64 {
 // later, from another goroutine and in any order.
 func (s *subscription) letGo(finished bool, held ...delivery) {
 	m, kind := s.m, history.Undone
+	for _, d := range held {
+		if !d.event.Polled { // a Close may have freed a polled batch
+			m.checkValue(d.rec.Offset, d.rec.Value)
+		}
+	}
 	switch {
 	case finished && s.manual && m.w.plan.Theme != transactions:
 		kind = history.Kept

@@ -28,7 +28,11 @@ type member struct {
 	instance string
 	dice     *dice
 	link     *link
-	c        *kloop.Consumer
+	// One of c and dropIn is set.
+	c      *kloop.Consumer
+	dropIn *dropIn
+	// noListener says that no callback tells the history of its partitions.
+	noListener bool
 
 	// closing is set before the first Close, and gone after one has waited.
 	closing, gone        atomic.Bool
@@ -54,6 +58,13 @@ func (w *world) join() {
 	d := w.dice.fork()
 	m := &member{w: w, name: fmt.Sprint("m", len(w.members)+1), dice: d, leases: map[history.Partition]delivery{}, owners: map[history.Partition]*subscription{}}
 	m.link = &link{m: m, dice: d.fork(), tap: tap{m: m, sessions: map[string][]history.Event{}}}
+	m.link.paths, m.link.odd = map[string]*path{}, w.chooseOddities(d)
+	for _, broker := range w.brokers {
+		m.link.paths[broker] = &path{}
+	}
+	if w.plan.SlowLinks {
+		m.link.reshape()
+	}
 	autoCommit := pick(d, 300*time.Millisecond, 2*time.Second, 5*time.Second)
 	if w.plan.NoAutoCommit {
 		autoCommit = 0
@@ -66,8 +77,16 @@ func (w *world) join() {
 		kloop.WithMaxPollInterval(maxPoll), kloop.WithMaxPollRecords(1 + d.n(8)),
 		kloop.WithFetchWait(pick(d, 2*time.Second, 3*time.Second), 1),
 	}
-	if d.chance(0.25) {
+	if w.plan.Backlog {
+		opts = append(opts, kloop.WithBufferBytes(pick(d, 24<<10, 48<<10, 96<<10)))
+		if d.chance(0.5) {
+			opts = append(opts, kloop.WithFetchBytes(3*backlogValueBytes, 4*backlogValueBytes))
+		}
+	} else if d.chance(0.25) {
 		opts = append(opts, kloop.WithBufferBytes(pick(d, 100, 1000)), kloop.WithFetchBytes(150, 400))
+	}
+	if w.plan.Refresh {
+		opts = append(opts, kloop.WithOffsetRefresh(true))
 	}
 	switch {
 	case w.plan.Protocol == "consumer":
@@ -79,6 +98,15 @@ func (w *world) join() {
 	}
 	if w.plan.Protocol == "classic eager" {
 		opts = append(opts, kloop.WithStrategies(sarama.NewBalanceStrategyRange()))
+	}
+	isDropIn := w.plan.DropIn && !w.plan.Static && d.chance(0.6)
+	if m.noListener = isDropIn || w.plan.NoListeners && d.chance(0.6); m.noListener {
+		m.record(history.Event{Kind: history.NoListener})
+	}
+	if isDropIn {
+		m.startDropIn(opts)
+		w.members = append(w.members, m)
+		return
 	}
 	if w.plan.Static && (w.calm.Load() || d.chance(0.7)) {
 		w.reach("state static member")
@@ -94,6 +122,8 @@ func (w *world) join() {
 	selections := pick(d, []string{"a,b"}, []string{"a,b"}, []string{"a", "b"}, []string{"a", "b"}, []string{"a"}, []string{"[ab]"}, []string{"[ab]", "b"})
 	if w.calm.Load() {
 		selections = []string{"a,b"}
+	} else if w.plan.LongStalls && d.chance(0.5) {
+		selections = []string{"b", "[ab]"}
 	}
 	m.subscribing.Add(1)
 	w.spawn(func() {
@@ -134,6 +164,13 @@ func (w *world) awaitsRestart() bool {
 // subscribe takes a pattern, or topics separated by commas.
 func (m *member) subscribe(selection string) {
 	s := &subscription{m: m, dice: m.dice.fork(), selection: selection, manual: m.dice.chance(0.3)}
+	var assigned []string
+	if m.w.plan.Assign {
+		if assigned = m.w.reserve(s, selection); len(assigned) == 0 {
+			return
+		}
+		s.selection = strings.Join(assigned, ",")
+	}
 	opts := []kloop.SubscribeOption{kloop.WithListener(s.listener())}
 	if s.toEnd = m.w.plan.Theme == readsToEnd && !m.w.calm.Load() && m.dice.chance(0.6); s.toEnd {
 		opts = append(opts, kloop.WithReadToEnd())
@@ -150,8 +187,10 @@ func (m *member) subscribe(selection string) {
 	opts = append(opts, s.chooseRanges()...)
 
 	var sub *kloop.Subscription
-	err := m.call(history.Event{Op: "Subscribe", Sub: s.name, Text: fmt.Sprint(selection, " manual=", s.manual, " toEnd=", s.toEnd)}, func() (err error) {
-		if strings.HasPrefix(selection, "[") {
+	err := m.call(history.Event{Op: "Subscribe", Sub: s.name, Text: fmt.Sprint(s.selection, " manual=", s.manual, " toEnd=", s.toEnd)}, func() (err error) {
+		if len(assigned) > 0 {
+			sub, err = s.assign(assigned, opts)
+		} else if s.isPattern() {
 			m.w.reach("state pattern")
 			sub, err = m.c.SubscribePattern(context.Background(), selection, opts...)
 		} else {
@@ -161,8 +200,10 @@ func (m *member) subscribe(selection string) {
 	})
 	if err != nil {
 		s.ending.Store(true)
+		s.ended.Store(true)
 		return
 	}
+	s.began = time.Now()
 	s.sub.Store(sub)
 	m.w.spawn(s.readUntilEnd)
 }
@@ -182,12 +223,15 @@ func (m *member) readsAll() bool {
 			all += s.selection
 		}
 	}
-	return m.subscribing.Load() > 0 || strings.Contains(all, "a") && strings.Contains(all, "b")
+	return m.dropIn != nil || m.subscribing.Load() > 0 || strings.Contains(all, "a") && strings.Contains(all, "b")
 }
 
 // owns is 1 if the member holds a partition. It is 2 if the subscription is ending,
 // or will, since the group has yet to settle.
 func (m *member) owns(p history.Partition) int {
+	if m.noListener {
+		return m.isGranted(p)
+	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	s := m.owners[p]
@@ -195,6 +239,23 @@ func (m *member) owns(p history.Partition) int {
 		return 0
 	}
 	return 1 + when(s.toEnd || s.ending.Load() || m.closing.Load(), 1)
+}
+
+// isGranted is owns for a member with no listener.
+func (m *member) isGranted(p history.Partition) int {
+	var granted bool
+	m.link.change(func() { granted = slices.Contains(m.link.tap.granted, p) && !m.link.dead })
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	unsettled := slices.ContainsFunc(m.subs, func(s *subscription) bool { return (s.toEnd || s.ending.Load()) && !s.ended.Load() })
+	return when(granted && !m.gone.Load(), 1+when(unsettled || m.closing.Load(), 1))
+}
+
+// checkValue notices a record whose memory was given to another.
+func (m *member) checkValue(offset int64, value []byte) {
+	if len(value) == 0 || !bytes.Equal(value, m.w.valueAt(int(value[0]), offset)) {
+		m.surprise("record %d has the value %.16x", offset, value)
+	}
 }
 
 func (m *member) record(e history.Event) int64 {

@@ -46,6 +46,7 @@ type plan struct {
 	Whim                                                   float64
 	Seeks, Failures, Stalls, Deletes, Static, NoAutoCommit bool
 	Theme                                                  theme
+	extras
 }
 
 // theme is a feature that some seeds dwell on.
@@ -95,7 +96,9 @@ func newPlan(d *dice, theme theme) plan {
 }
 
 func (p plan) checks() history.Config {
-	return history.Config{SettleWithin: settleWithin, FetchSlack: time.Second, ManualCommits: p.NoAutoCommit}
+	return history.Config{
+		SettleWithin: settleWithin, FetchSlack: time.Second, ManualCommits: p.NoAutoCommit, SilentRetention: p.silentRetention(),
+	}
 }
 
 // dice is a seeded source for any goroutine.

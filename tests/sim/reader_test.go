@@ -3,6 +3,7 @@ package sim
 import (
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -21,10 +22,15 @@ type subscription struct {
 	sub             atomic.Pointer[kloop.Subscription]
 	// ending is set before Stop or Unsubscribe.
 	ending atomic.Bool
+	// ended is set once Unsubscribe has done its work.
+	ended  atomic.Bool
+	began  time.Time                          // when Subscribe returned
 	cancel atomic.Pointer[context.CancelFunc] // of the latest read
 	// polled is the batch that the reader holds between reads.
 	polled []delivery
 }
+
+func (s *subscription) isPattern() bool { return strings.HasPrefix(s.selection, "[") }
 
 var errBreak = errors.New("break")
 
@@ -37,6 +43,12 @@ func (s *subscription) readUntilEnd() {
 			kind = pick(d, "Records", "Records", "Batches", "Poll", "Poll", "Run by partition", "Run by key", "Run unordered")
 			if m.w.plan.Theme == transactions && strings.HasPrefix(kind, "Run") {
 				kind = "Run by partition"
+			}
+			if m.w.plan.RunOptions && d.chance(0.6) {
+				kind = pick(d, "RunBatches", "Run by partition", "Run by key", "Run unordered")
+				if m.w.plan.Theme == transactions {
+					kind = pick(d, "RunBatches", "Run by partition")
+				}
 			}
 		}
 		err := s.read(kind)
@@ -58,6 +70,7 @@ func (s *subscription) readUntilEnd() {
 		if ended {
 			for errors.Is(s.unsubscribe(context.Background()), errPanicked) {
 			}
+			s.ended.Store(!m.closing.Load())
 		}
 		back()
 	}
@@ -175,14 +188,12 @@ func (s *subscription) body(own *enclosure, err error, recs ...kloop.Record) err
 }
 
 func (s *subscription) run(ctx context.Context, own *enclosure, kind string) error {
-	d := s.dice
-	order, like := kloop.OrderByPartition, history.Event{}
-	switch kind {
-	case "Run by key":
-		order, like.Order = kloop.OrderByKey, history.ByKey
-	case "Run unordered":
-		order, like.Order = kloop.Unordered, history.Unordered
+	if s.m.w.plan.RunOptions {
+		return s.runJob(ctx, own, kind)
 	}
+	d := s.dice
+	order, promised := orderOf(kind)
+	like := history.Event{Order: promised}
 	opts := []kloop.RunOption{kloop.WithWorkers(1 + d.n(4)), kloop.WithOrder(order), kloop.WithMaxInFlight(1 + d.n(8))}
 	if d.chance(0.3) {
 		opts = append(opts, kloop.WithRetry(3, 20*time.Millisecond, time.Second))
@@ -190,6 +201,17 @@ func (s *subscription) run(ctx context.Context, own *enclosure, kind string) err
 	return s.sub.Load().Run(ctx, func(_ context.Context, rec kloop.Record) error {
 		return s.handle(scope{inHandler, s, own}, errPlanned, s.deliver(like, true, rec))
 	}, opts...)
+}
+
+func orderOf(kind string) (kloop.Order, history.Order) {
+	switch kind {
+	case "Run by key":
+		return kloop.OrderByKey, history.ByKey
+	case "Run unordered":
+		return kloop.Unordered, history.Unordered
+	default:
+		return kloop.OrderByPartition, history.ByPartition
+	}
 }
 
 // handle is a loop body or handler. It may return failure, or panic.
@@ -234,7 +256,17 @@ func (s *subscription) dawdle(in scope) {
 	if d.chance(whim) {
 		s.m.act(in)
 	}
+	if w.plan.LongStalls && !s.isPattern() && slices.ContainsFunc(s.m.running(), (*subscription).isPattern) && d.chance(0.05) {
+		w.reach("state stalled beside a pattern")
+		time.Sleep(maxPoll + 2*heartbeat)
+	}
+	w.takeTime(d)
+}
+
+// takeTime lets a piece of work last.
+func (w *world) takeTime(d *dice) {
 	switch {
+	case w.plan.Backlog && d.chance(0.8): // only a reader that waits for the link gets more connections
 	case w.plan.Stalls && d.chance(0.015):
 		time.Sleep(stallLimit + d.upTo(2*maxPoll))
 	case d.chance(0.4):

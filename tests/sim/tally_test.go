@@ -16,7 +16,13 @@ const (
 // goals are what a run of quickSeeds or more must reach.
 var goals = slices.Concat(
 	cross("protocol ", "consumer", "classic cooperative", "classic eager"),
-	cross("reader ", "Records", "Batches", "Poll", "Run by partition", "Run by key", "Run unordered"),
+	cross("reader ", "Records", "Batches", "Poll", "Run by partition", "Run by key", "Run unordered", "RunBatches", "saramacompat"),
+	cross("option ", "WithNotBefore", "WithLimiter", "WithHandlerTimeout", "Permanent", "RetryAfter", "DeadLetter"),
+	cross("saramacompat closed from ", string(outside), string(inHandler)),
+	cross("call ", "Assign", "AssignTopic", "DelayRelease", "Skip"),
+	cross("state ", "nil callbacks", "several fetches in flight to a broker", "stalled beside a pattern", "handler hung",
+		"handler failed after a loss", "offset refreshed beside transactions", "told to bootstrap again"),
+	cross("fault ", "stale broker", "partition left out of OffsetFetch", "half-open connection"),
 	cross("reader left by ", "break", "error", "panic", "cancellation"),
 	cross("transaction ", string(committed), string(aborted), string(commitFailed), string(commitNotHeard)),
 	[]string{"reader left at the end"},

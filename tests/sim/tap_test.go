@@ -21,7 +21,7 @@ type tap struct {
 	evicted, unheard bool
 	leftAs           string // the member id of the last classic leave
 	granted          []history.Partition
-	// Under KIP-848: the last two epochs that the broker has given, and the last that
+	// The last two epochs or generations that the broker has given, and the last that
 	// has reached the member.
 	epoch, priorEpoch, heardEpoch int32
 	// sessions holds what each broker's fetch session names.
@@ -182,6 +182,7 @@ func (t *tap) answered(req kmsg.Request, resp kmsg.Response) {
 	case *kmsg.JoinGroupResponse:
 		// The answer to a join may be written after that to the leave which followed it.
 		if code = resp.ErrorCode; code == 0 && resp.MemberID != t.leftAs {
+			t.followGeneration(resp.Generation)
 			t.join(resp.Generation)
 		}
 	case *kmsg.LeaveGroupResponse:
@@ -212,6 +213,15 @@ func (t *tap) followEpoch(sent int32, resp *kmsg.ConsumerGroupHeartbeatResponse)
 	case resp.ErrorCode == kerr.FencedMemberEpoch.Code && sent == t.heardEpoch && sent < t.priorEpoch:
 		t.m.w.impair(t.m.name, 0)
 	}
+}
+
+// followGeneration excuses a classic member that never heard of the last generation,
+// though it was in it. It cannot know what that one did with its partitions.
+func (t *tap) followGeneration(generation int32) {
+	if t.epoch != t.heardEpoch && generation > t.epoch && len(t.granted) > 0 {
+		t.m.w.impair(t.m.name, 0)
+	}
+	t.epoch = generation
 }
 
 func (t *tap) join(epoch int32) {
@@ -255,7 +265,14 @@ func (t *tap) committed(req *kmsg.OffsetCommitRequest, resp *kmsg.OffsetCommitRe
 			if *stored.Metadata != "" {
 				w.reach("state ranges stored")
 			}
-			w.log.Record(history.Event{Kind: history.Stored, Member: t.m.name, Partition: p, Offset: stored.Offset, Metadata: *stored.Metadata, Era: era})
+			// Where transactions alone commit, a member's own commit can only be a refresh.
+			refresh := w.plan.Theme == transactions
+			if refresh {
+				w.reach("state offset refreshed beside transactions")
+			}
+			w.log.Record(history.Event{
+				Kind: history.Stored, Member: t.m.name, Partition: p, Offset: stored.Offset, Metadata: *stored.Metadata, Era: era, Refresh: refresh,
+			})
 		}
 	}
 }
@@ -264,6 +281,11 @@ func (t *tap) committed(req *kmsg.OffsetCommitRequest, resp *kmsg.OffsetCommitRe
 func (t *tap) heard(resp kmsg.Response) {
 	var given []history.Partition
 	switch resp := resp.(type) {
+	case *kmsg.JoinGroupResponse:
+		if resp.ErrorCode == 0 {
+			t.heardEpoch = resp.Generation
+		}
+		return
 	case *kmsg.LeaveGroupResponse:
 		t.unheard = t.unheard && resp.ErrorCode != 0
 		return

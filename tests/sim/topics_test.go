@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"bytes"
 	"encoding/binary"
 	"fmt"
 	"hash/crc32"
@@ -87,7 +88,24 @@ func (w *world) createTopic(name string) {
 	w.note("topic %s is made with %d partitions, era %d", name, len(t.logs), t.era)
 }
 
-// produce appends one batch. Each value holds the topic's era.
+// backlogValueBytes is the size of a value in a seed with a backlog.
+const backlogValueBytes = 1500
+
+// valueAt is a record's value: the topic's era, and then its offset again and again.
+func (w *world) valueAt(era int, offset int64) []byte {
+	return append([]byte{byte(era)}, bytes.Repeat([]byte{byte(offset)}, when(w.plan.Backlog, backlogValueBytes))...)
+}
+
+// produceBacklog puts every partition several fetches behind.
+func (w *world) produceBacklog() {
+	for _, p := range w.topics.all() {
+		for range 4 + w.dice.n(4) {
+			w.produce(p, 1+w.dice.n(2))
+		}
+	}
+}
+
+// produce appends one batch.
 func (w *world) produce(p history.Partition, n int) {
 	t := w.topics.byName[p.Topic]
 	if t.deleted {
@@ -99,7 +117,7 @@ func (w *world) produce(p history.Partition, n int) {
 		ProducerID: -1, ProducerEpoch: -1, FirstSequence: -1,
 	}
 	for i := range n {
-		r := kmsg.Record{OffsetDelta: int32(i), Key: []byte{pick[byte](w.dice, 'x', 'y', 'z')}, Value: []byte{byte(t.era)}}
+		r := kmsg.Record{OffsetDelta: int32(i), Key: []byte{pick[byte](w.dice, 'x', 'y', 'z')}, Value: w.valueAt(t.era, t.logs[p.Index].end+int64(i))}
 		r.Length = int32(len(r.AppendTo(nil)) - 1)
 		batch.Records = r.AppendTo(batch.Records)
 	}
@@ -118,7 +136,7 @@ func (w *world) produce(p history.Partition, n int) {
 
 func (w *world) addPartition() {
 	t := w.topics.byName[pick(w.dice, topicNames...)]
-	if t.deleted || len(t.logs) >= 4 {
+	if t.deleted || len(t.logs) >= maxPartitions {
 		return
 	}
 	w.fault("added partition", "%s/%d", t.name, len(t.logs))
@@ -152,7 +170,7 @@ func (w *world) deleteTopic() {
 	t := w.topics.byName[pick(w.dice, topicNames...)]
 	if !t.deleted {
 		w.fault("deleted topic", "%s", t.name)
-		for i := range 4 {
+		for i := range maxPartitions {
 			w.log.Record(history.Event{Kind: history.Deleted, Partition: history.Partition{Topic: t.name, Index: int32(i)}, Era: t.era + 1})
 		}
 		t.deleted = true

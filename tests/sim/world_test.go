@@ -18,8 +18,9 @@ import (
 )
 
 const (
-	group      = "g"
-	maxMembers = 3
+	group         = "g"
+	maxMembers    = 3
+	maxPartitions = 4
 )
 
 // world is one seed's cluster and members. The bubble's main goroutine is its
@@ -40,6 +41,10 @@ type world struct {
 	adminMu sync.Mutex
 	admin   map[int32]*socket
 
+	// assigned holds the last subscription to have assigned each topic to itself.
+	assignMu sync.Mutex
+	assigned map[string]*subscription
+
 	// calm is set once faults and calls have stopped.
 	calm  atomic.Bool
 	tasks sync.WaitGroup
@@ -53,8 +58,10 @@ type world struct {
 
 func newWorld(seed uint64, reached *tally) *world {
 	d := newDice(seed, 0)
+	p := newPlan(d, themeOf(seed))
+	p.extras = newExtras(seed, p)
 	return &world{
-		seed: seed, plan: newPlan(d, themeOf(seed)), dice: d, reached: reached,
+		seed: seed, plan: p, dice: d, reached: reached, assigned: map[string]*subscription{},
 		ports: map[string]*port{}, admin: map[int32]*socket{}, sought: map[history.Partition]bool{},
 		topics: topics{byName: map[string]*topic{}, byID: map[[16]byte]*topic{}},
 	}
@@ -69,6 +76,9 @@ func (w *world) run(*testing.T) {
 	}
 	for _, p := range w.topics.all() {
 		w.produce(p, 1+w.dice.n(6))
+	}
+	if w.plan.Backlog {
+		w.produceBacklog()
 	}
 	for range w.plan.Steps {
 		w.step()
@@ -113,6 +123,14 @@ func (w *world) step() {
 		}},
 		option{when(w.plan.Weather != fair, 4), w.strike},
 		option{when(w.plan.Theme == truncations, 3), w.truncate},
+		option{when(w.plan.Backlog, 1), w.produceBacklog},
+		option{when(w.plan.SlowLinks, 1), func() { w.anyMember().link.reshape() }},
+		option{when(w.plan.Assign, 3), w.assignFreeTopics},
+		option{when(w.plan.RunOptions && w.plan.Theme != transactions, 2), func() {
+			if m := w.anyMember(); m.dropIn == nil {
+				w.spawn(m.skip)
+			}
+		}},
 	)
 }
 
@@ -144,7 +162,9 @@ func (w *world) settle() {
 	var preparing rebalance
 	for round := 0; time.Now().Before(deadline); round++ {
 		// Calls that began before the calm may still close, stop or pause something.
-		if !slices.ContainsFunc(w.live(), (*member).readsAll) || w.awaitsRestart() {
+		if w.plan.Assign {
+			w.assignFreeTopics()
+		} else if !slices.ContainsFunc(w.live(), (*member).readsAll) || w.awaitsRestart() {
 			w.join()
 		}
 		// Under KIP-848, kfake leaves an absent static member out of its plans, and
