@@ -3,6 +3,7 @@
 package chaos
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"math/rand/v2"
@@ -56,6 +57,8 @@ func TestFaultsOnARealClusterLoseNothing(t *testing.T) {
 	defer stopLoad()
 	defer stopWatch()
 	w.inflict(time.Now().Add(length))
+	w.awaitInSync()
+	w.handOver()
 	stopLoad()
 	stopWatch()
 	w.settle()
@@ -182,7 +185,7 @@ func (w *world) produce(ctx context.Context) {
 	}
 	every(ctx, 250*time.Millisecond, func() {
 		for i := range 5 * w.partitions.Load() {
-			producer.Produce(w.Context(), &kgo.Record{Topic: mainTopic, Partition: i / 5, Value: make([]byte, 100)}, acknowledged)
+			producer.Produce(w.Context(), &kgo.Record{Topic: mainTopic, Partition: i / 5, Key: []byte{byte('a' + i%5)}, Value: make([]byte, 100)}, acknowledged)
 		}
 	})
 	if err := producer.Flush(w.Context()); err != nil {
@@ -227,7 +230,7 @@ func (w *world) committed(g *group) map[history.Partition]int64 {
 		for _, p := range topic.Partitions {
 			if name := (history.Partition{Topic: topic.Topic, Index: p.Partition}); p.ErrorCode == 0 && p.Offset >= 0 {
 				offsets[name] = p.Offset
-				g.log.Record(history.Event{Kind: history.Stored, Partition: name, Offset: p.Offset})
+				g.log.Record(history.Event{Kind: history.Stored, Partition: name, Offset: p.Offset, Metadata: *cmp.Or(p.Metadata, new(string))})
 			}
 		}
 	}

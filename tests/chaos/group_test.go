@@ -61,9 +61,7 @@ func (g *group) start() {
 	n := len(g.files)
 	p := &process{name: fmt.Sprintf("%s-%d", g.name, n), cmd: exec.Command(os.Args[0])}
 	p.cmd.Env = append(os.Environ(), "CHAOS_MEMBER="+p.name, "CHAOS_GROUP="+g.name, "CHAOS_TOPICS="+strings.Join(g.topics, ","))
-	if n%2 == 1 {
-		p.cmd.Env = append(p.cmd.Env, "CHAOS_WORKERS=1")
-	}
+	p.cmd.Env = append(p.cmd.Env, "CHAOS_READER="+string(readers[n%len(readers)]))
 	p.cmd.Stdout, p.cmd.Stderr = g.history(p.name), g.create(p.name+".log")
 	var err error
 	p.stdin, err = p.cmd.StdinPipe()
@@ -106,6 +104,8 @@ func (g *group) signal(sig syscall.Signal, members ...*process) {
 	}
 }
 
+const rangesStored = "ranges stored"
+
 // check runs the checker, and requires that the oldest member has not grown.
 func (g *group) check(veteran string) {
 	t := g.t
@@ -126,6 +126,10 @@ func (g *group) check(veteran string) {
 		switch {
 		case e.Kind == history.Deliver:
 			counts["delivered"]++
+		case (e.Kind == history.Undone || e.Kind == history.Done) && e.Text != "":
+			counts[e.Text]++
+		case e.Kind == history.Stored && e.Metadata != "":
+			counts[rangesStored]++
 		case e.Kind == history.Produced:
 			counts["produced"]++
 		case e.Kind == history.Call:
@@ -143,12 +147,16 @@ func (g *group) check(veteran string) {
 		t.Errorf("%s: %v", g.name, v)
 	}
 	t.Logf("%s: %v", g.name, counts)
+	for _, what := range []string{errBusy.Error(), errSlow.Error(), deadLetter, string(history.Skip), rangesStored} {
+		assert.Positive(t, counts[what], "%s never met: %s", g.name, what)
+	}
 
 	heap, routines := quarters(heaps), quarters(goroutines)
 	t.Logf("%s: medians of each quarter: heap %v KiB, goroutines %v", g.name, heap, routines)
-	assert.LessOrEqual(t, heap[3], heap[0]+512, "the heap has grown")
+	// In the first quarter of a short run, workers and buffers are still being made.
+	assert.LessOrEqual(t, heap[3], heap[1]+512, "the heap has grown")
 	// A member opens a connection to a node only once it needs it.
-	assert.LessOrEqual(t, routines[3], routines[0]+6, "the goroutines have grown")
+	assert.LessOrEqual(t, routines[3], routines[1]+6, "the goroutines have grown")
 }
 
 func quarters(samples []int) (medians [4]int) {

@@ -10,6 +10,7 @@ import (
 	"os"
 	"runtime"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -70,7 +71,7 @@ func (m *member) listener() kloop.Listener {
 	nothing := func() error { return nil }
 	note := func(op history.Op) func(context.Context, []kloop.TopicPartition) error {
 		return func(ctx context.Context, tps []kloop.TopicPartition) error {
-			e := history.Event{Op: op}
+			e := history.Event{Op: op, Ranges: true}
 			for _, tp := range tps {
 				e.Partitions = append(e.Partitions, history.Partition{Topic: tp.Topic, Index: tp.Partition})
 			}
@@ -87,11 +88,7 @@ func (m *member) listener() kloop.Listener {
 }
 
 func (m *member) handle(_ context.Context, rec kloop.Record) error {
-	e := history.Event{Kind: history.Deliver, Partition: history.Partition{Topic: rec.Topic, Index: rec.Partition}, Offset: rec.Offset}
-	m.record(e)
-	e.Kind = history.Done
-	m.record(e)
-	return nil
+	return m.attempt(history.Event{}, []kloop.Record{rec}, func() error { return nil })
 }
 
 func (m *member) run() error {
@@ -115,11 +112,17 @@ func (m *member) run() error {
 		_ = m.call(closer, history.Event{Op: history.Close}, func() error { return c.CloseContext(closer) })
 	}()
 	go m.reportUsage(closed)
+	operator, dismiss := context.WithCancel(context.WithValue(context.Background(), goroutineKey{}, int64(3)))
+	defer dismiss()
+	var skipping sync.WaitGroup
+	skipping.Go(func() { m.skipStuck(operator, c) })
 
 	if err := m.read(reader, c); err != nil && !errors.Is(err, kloop.ErrClosed) {
 		return err
 	}
 	<-closed
+	dismiss()
+	skipping.Wait()
 	m.record(history.Event{Kind: history.Closed})
 	if err := goleak.Find(); err != nil {
 		m.record(history.Event{Kind: history.Leaked, Text: err.Error()})
@@ -137,8 +140,14 @@ func (m *member) read(ctx context.Context, c *kloop.Consumer) error {
 		return err
 	}
 	return m.call(ctx, history.Event{Op: history.Read}, func() error {
-		if os.Getenv("CHAOS_WORKERS") != "" {
+		switch reader(os.Getenv("CHAOS_READER")) {
+		case plainRun:
 			return sub.Run(ctx, m.handle, kloop.WithWorkers(4))
+		case keyedRun:
+			return m.runByKey(ctx, sub)
+		case runBatches:
+			return m.runBatches(ctx, sub)
+		case recordsLoop:
 		}
 		for rec, err := range sub.Records(ctx) {
 			if err == nil {
