@@ -1,6 +1,6 @@
 // Package interop_test runs kloop on real Kafka beside other clients: Kafka's
 // own, sarama and franz-go. It needs tests/with-kafka. KLOOP_FULL=1 selects the
-// full sizes and every combination.
+// full sizes.
 package interop_test
 
 import (
@@ -28,13 +28,6 @@ func TestMain(m *testing.M) {
 }
 
 func full() bool { return os.Getenv("KLOOP_FULL") == "1" }
-
-func onlyIfFull(t *testing.T) {
-	t.Helper()
-	if !full() {
-		t.Skip("set KLOOP_FULL=1 to run it")
-	}
-}
 
 func realKafka(t *testing.T) *cluster.Cluster {
 	t.Helper()

@@ -14,9 +14,6 @@ func TestLiveGroupMovesToTheConsumerProtocolAndBack(t *testing.T) {
 	t.Parallel()
 	for name, offer := range map[string]kloop.Option{"eager": {}, "cooperative": cooperative} {
 		t.Run(name, func(t *testing.T) {
-			if name != "eager" {
-				onlyIfFull(t)
-			}
 			c := realKafka(t)
 			c.NeedVersion("4.0")
 			g := flowingGroup(t, c)

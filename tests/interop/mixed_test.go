@@ -23,24 +23,20 @@ func TestSharesAClassicGroupAsFollowerAndAsLeader(t *testing.T) {
 		peer     peer
 		offer    kloop.Option // the zero Option leaves kloop's default strategies
 		assignor string
-		always   bool
 	}{
-		"java range":                 {javaClassic("RangeAssignor"), kloop.Option{}, "range", true},
-		"java cooperative":           {javaClassic("CooperativeStickyAssignor"), cooperative, "cooperative-sticky", true},
-		"java cooperative, we eager": {javaClassic("CooperativeStickyAssignor"), kloop.Option{}, "cooperative-sticky", false},
-		"java round-robin":           {javaClassic("RoundRobinAssignor"), roundRobin, "roundrobin", false},
-		"java sticky":                {javaClassic("StickyAssignor"), sticky, "sticky", false},
-		"franz-go default":           {franz(), kloop.Option{}, "cooperative-sticky", true},
-		"franz-go cooperative":       {franz(), cooperative, "cooperative-sticky", false},
-		"franz-go range":             {franz(kgo.Balancers(kgo.RangeBalancer())), kloop.Option{}, "range", false},
-		"sarama default":             {saramaWith(sarama.NewBalanceStrategyRange), kloop.Option{}, "range", true},
-		"sarama sticky":              {saramaWith(sarama.NewBalanceStrategySticky), sticky, "sticky", false},
-		"sarama cooperative":         {saramaWith(sarama.NewBalanceStrategyCooperativeSticky), cooperative, "cooperative-sticky", false},
+		"java range":                 {javaClassic("RangeAssignor"), kloop.Option{}, "range"},
+		"java cooperative":           {javaClassic("CooperativeStickyAssignor"), cooperative, "cooperative-sticky"},
+		"java cooperative, we eager": {javaClassic("CooperativeStickyAssignor"), kloop.Option{}, "cooperative-sticky"},
+		"java round-robin":           {javaClassic("RoundRobinAssignor"), roundRobin, "roundrobin"},
+		"java sticky":                {javaClassic("StickyAssignor"), sticky, "sticky"},
+		"franz-go default":           {franz(), kloop.Option{}, "cooperative-sticky"},
+		"franz-go cooperative":       {franz(), cooperative, "cooperative-sticky"},
+		"franz-go range":             {franz(kgo.Balancers(kgo.RangeBalancer())), kloop.Option{}, "range"},
+		"sarama default":             {saramaWith(sarama.NewBalanceStrategyRange), kloop.Option{}, "range"},
+		"sarama sticky":              {saramaWith(sarama.NewBalanceStrategySticky), sticky, "sticky"},
+		"sarama cooperative":         {saramaWith(sarama.NewBalanceStrategyCooperativeSticky), cooperative, "cooperative-sticky"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			if !tc.always {
-				onlyIfFull(t)
-			}
 			g := flowingGroup(t, realKafka(t))
 			takeTurns(g, tc.peer, []kloop.Option{classic, tc.offer}, func(status kloop.Status, oldest bool) {
 				require.Equal(t, kloop.ProtocolClassic, status.Protocol)
@@ -53,24 +49,18 @@ func TestSharesAClassicGroupAsFollowerAndAsLeader(t *testing.T) {
 
 func TestSharesAGroupUnderTheConsumerProtocol(t *testing.T) {
 	t.Parallel()
-	for name, tc := range map[string]struct {
-		peer   peer
-		always bool
-	}{
-		"java":             {java("group.protocol=consumer"), true},
-		"franz-go":         {franz(kgo.ServerSideBalancer()), false},
-		"classic java":     {javaClassic("RangeAssignor"), false},
-		"classic franz-go": {franz(), false},
-		"classic sarama":   {saramaWith(sarama.NewBalanceStrategyRange), true},
+	for name, other := range map[string]peer{
+		"java":             java("group.protocol=consumer"),
+		"franz-go":         franz(kgo.ServerSideBalancer()),
+		"classic java":     javaClassic("RangeAssignor"),
+		"classic franz-go": franz(),
+		"classic sarama":   saramaWith(sarama.NewBalanceStrategyRange),
 	} {
 		t.Run(name, func(t *testing.T) {
-			if !tc.always {
-				onlyIfFull(t)
-			}
 			c := realKafka(t)
 			c.NeedVersion("4.0")
 			g := flowingGroup(t, c)
-			takeTurns(g, tc.peer, nil, func(status kloop.Status, _ bool) {
+			takeTurns(g, other, nil, func(status kloop.Status, _ bool) {
 				require.Equal(t, kloop.ProtocolConsumer, status.Protocol)
 				require.Equal(t, "consumer", g.Group(g.id).Protocol)
 			})
