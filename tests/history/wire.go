@@ -34,8 +34,8 @@ func (c *Checker) commit(e *Event) {
 	case m.wired || s.tenure != nil || m.impairedSince(e.At):
 	case s.previous != nil && s.previous == p.last && s.previous.forced:
 		c.fail(OwnedCommits, e, "the partition was lost")
-	case len(p.holders) > 0 && !p.last.member.impairedSince(e.At):
-		c.fail(OwnedCommits, e, "%s owns the partition", p.last.member.name)
+	case len(p.holders) > 0 && !p.holders[len(p.holders)-1].member.impairedSince(e.At):
+		c.fail(OwnedCommits, e, "%s owns the partition", p.holders[len(p.holders)-1].member.name)
 	}
 	if e.Era < p.era {
 		return
