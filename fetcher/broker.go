@@ -53,6 +53,18 @@ func (b *broker) answers(now time.Time) bool {
 	return !b.main.failed && (poll == nil || now.Sub(poll.sent) < poll.Wait+overdueAfter)
 }
 
+// adopt makes a partition that proves to be behind wait for the long poll that is
+// asking for its records, or they would be fetched twice. It reports whether it did.
+func (b *broker) adopt(p *Partition) bool {
+	poll := b.main.fetch
+	if poll == nil || p.need != needPoll || !p.cursor.lag(p.End).IsBehind() || !b.session.covers(p) {
+		return false
+	}
+	p.fetch = poll
+	poll.named = append(poll.named, entry{partition: p})
+	return true
+}
+
 func (b *broker) setNeed(now time.Time, p *Partition, need need) {
 	b.needs[p.need]--
 	b.needs[need]++

@@ -8,8 +8,12 @@ import (
 	"github.com/kloop/kloop/internal/flow"
 )
 
-// maxEpochs bounds the leader changes that are remembered for a partition.
-const maxEpochs = 64
+const (
+	// maxEpochs bounds the leader changes that are remembered for a partition.
+	maxEpochs = 64
+	// fewRecords is the greatest lag of a partition that counts as near its end.
+	fewRecords = 100
+)
 
 // cursor is a place in a log, with the leader epochs that show whether the log has
 // been truncated under it.
@@ -68,15 +72,17 @@ func (c *cursor) lag(end int64) flow.Lag {
 	switch {
 	case end < 0:
 		return flow.Unknown
-	case c.offset < min(end, c.limit):
+	case min(end, c.limit)-c.offset > fewRecords:
 		return flow.Behind
+	case c.offset < min(end, c.limit):
+		return flow.NearEnd
 	}
 	return flow.AtEnd
 }
 
 // bytesLeft estimates the size of the rest of the log from that of some offsets.
 func (c *cursor) bytesLeft(end int64, bytes int, offsets int64) int {
-	if c.lag(end) != flow.Behind {
+	if !c.lag(end).IsBehind() {
 		return 0
 	}
 	left := float64(min(end, c.limit)-c.offset) * float64(bytes) / float64(offsets)

@@ -247,7 +247,7 @@ func (bs *brokers) takePartition(now time.Time, p *Partition, data *batch.Partit
 	case span.Err != nil:
 		p.fail(now, span.Err, true)
 		return records
-	case p.cursor.lag(p.End) != flow.Behind:
+	case !p.cursor.lag(p.End).IsBehind():
 		p.clearFailure()
 	case mayNotFit:
 		p.window.Missed()
@@ -271,7 +271,7 @@ func (bs *brokers) takeOmitted(now time.Time, req *Fetch, reply FetchReply, p *P
 		p.setEnd(now, m.end)
 	}
 	switch {
-	case p.cursor.lag(p.End) != flow.Behind:
+	case !p.cursor.lag(p.End).IsBehind():
 		p.clearFailure()
 	case mayNotFit:
 		p.window.Missed()

@@ -157,6 +157,9 @@ func (bs *brokers) assess(recheck *backoff.Alarm, p *Partition) {
 	if r.follower >= 0 {
 		recheck.Add(r.followerUntil)
 	}
+	if r.broker.adopt(p) {
+		return
+	}
 	need := p.passGate(now, r.broker.link)
 	switch need {
 	case needRetry:

@@ -105,7 +105,9 @@ func (w *Window) Release(now time.Time, id uint64) {
 	w.buffered -= c.bytes
 	c.charge.release()
 	w.lastStay = now.Sub(c.arrived)
-	w.quota.readsQuickly = w.lastStay < longStay
+	if w.left > 0 {
+		w.quota.readsQuickly = w.lastStay < longStay
+	}
 	w.shrink()
 }
 

@@ -122,7 +122,7 @@ type Quota struct {
 	used       int // by chunks
 	reserved   int // by grants whose replies have not come
 	exhausted  bool
-	// readsQuickly is set if the last chunk that was read had not stayed long.
+	// readsQuickly is set if the last chunk that was read of a backlog had not stayed long.
 	readsQuickly bool
 
 	// These count its open windows: all, those behind, and those that wait for
@@ -146,6 +146,6 @@ func (q *Quota) Overdrawn() bool { return q.used > q.controller.quotaBytes() }
 // limit is how far partitions of a priority may fill the quota. What lies above
 // is kept for the more urgent ones, and for long polls.
 func (q *Quota) limit(p priority) int {
-	sixteenths := [priorities]int{wasQuiet: 15, ranEmpty: 14, prefetch: 12}
+	sixteenths := [priorities]int{wasQuiet: 14, ranEmpty: 13, prefetch: 12}
 	return q.controller.quotaBytes() / 16 * sixteenths[p]
 }

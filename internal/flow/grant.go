@@ -159,7 +159,17 @@ func (q *Quota) first(now time.Time, links []*Link) (first *Window) {
 	return first
 }
 
-func (q *Quota) room(w *Window) int { return q.limit(w.place.priority) - q.used - q.reserved }
+// room is what is left for w. A long poll for partitions whose lag is not known may
+// come back full, and must not take what is kept for the quiet ones.
+func (q *Quota) room(w *Window) int {
+	room := q.limit(w.place.priority) - q.used - q.reserved
+	for _, l := range q.controller.links {
+		if l.unknown > 0 {
+			room -= q.controller.quotaBytes() / 8 / len(q.controller.links)
+		}
+	}
+	return room
+}
 
 // hasRoomFor reports whether a grant that starts with w is worth a request. An empty
 // quota always has room, so that a batch that is larger than it is still fetched.

@@ -67,8 +67,12 @@ type Lag uint8
 const (
 	Unknown Lag = iota
 	AtEnd
+	NearEnd // behind by a few records
 	Behind
 )
+
+// IsBehind reports whether the log is known to have more records.
+func (l Lag) IsBehind() bool { return l >= NearEnd }
 
 // Open says that the partition may be fetched over a link, and returns how. Call
 // it again after each reply and each Release, but not while a grant is in flight.
@@ -76,6 +80,10 @@ func (w *Window) Open(l *Link, lag Lag) Mode {
 	w.count(-1)
 	if w.link != l {
 		w.place = place{}
+	}
+	if lag == NearEnd {
+		// One that has had no records yet is taken for quiet, as no poll could show it.
+		w.quiet, lag = w.quiet || w.lastChunk == 0, Behind
 	}
 	w.link, w.lag = l, lag
 	switch {
@@ -110,7 +118,7 @@ func (w *Window) count(change int) {
 		w.link.behind += change
 	case Unknown:
 		w.link.unknown += change
-	case AtEnd:
+	case AtEnd, NearEnd:
 	}
 	if w.starved {
 		w.quota.starved += change
@@ -139,10 +147,15 @@ func (w *Window) PollBytes() int {
 
 // fairBytes is an equal part for each partition that is behind. One more part is left
 // for the reply that is being read while the others are on their way. Neighbours
-// whose lag is not known yet are likely to be behind too.
+// whose lag is not known yet are likely to be behind too. Under a slow reader each
+// partition holds two chunks, so each is half the size.
 func (w *Window) fairBytes() int {
 	q := w.quota
-	return q.limit(prefetch) / (q.behind + w.link.unknown*len(q.controller.links) + 1)
+	bytes := q.limit(prefetch) / (q.behind + w.link.unknown*len(q.controller.links) + 1)
+	if !q.readsQuickly {
+		return bytes / 2
+	}
+	return bytes
 }
 
 // wanted is what the partition should get in its next grant.
@@ -193,6 +206,6 @@ func (w *Window) shrink() {
 		return
 	}
 	fair := w.fairBytes()
-	least := max(min(startBytes, fair/2), minTurnBytes)
+	least := max(min(startBytes, fair), minTurnBytes)
 	w.size = min(w.size, max(min(w.size, fair)/2, least))
 }

@@ -28,7 +28,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 const defaultBudget = 64 << 20
 
 var (
-	near = slowlink.Shape{RoundTrip: 2 * time.Millisecond, Rate: slowlink.Gbit}
+	near = slowlink.Shape{RoundTrip: 2 * time.Millisecond, Rate: 10 * slowlink.Gbit}
 	far  = slowlink.Shape{RoundTrip: 60 * time.Millisecond, Rate: slowlink.Gbit}
 )
 
