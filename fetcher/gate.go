@@ -40,6 +40,9 @@ func (p *Partition) passGate(now time.Time, link *flow.Link) need {
 		return needsByMode[p.window.Open(link, p.cursor.lag(p.End))]
 	}
 	p.window.Close()
+	if need == needPosition {
+		p.window.Expect()
+	}
 	return need
 }
 

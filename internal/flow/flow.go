@@ -128,6 +128,8 @@ type Quota struct {
 	// These count its open windows: all, those behind, and those that wait for
 	// room with nothing buffered.
 	open, behind, starved int
+	// unserved counts the windows that may need a grant soon, and have had no records.
+	unserved int
 	// outOfRoom is set when the last search for a grant stopped for lack of room,
 	// and starvedInQueue if the partition that was next has nothing buffered.
 	outOfRoom, starvedInQueue bool
@@ -146,6 +148,6 @@ func (q *Quota) Overdrawn() bool { return q.used > q.controller.quotaBytes() }
 // limit is how far partitions of a priority may fill the quota. What lies above
 // is kept for the more urgent ones, and for long polls.
 func (q *Quota) limit(p priority) int {
-	sixteenths := [priorities]int{wasQuiet: 14, ranEmpty: 13, prefetch: 12}
+	sixteenths := [priorities]int{wasQuiet: 15, firstTurn: 14, ranEmpty: 14, prefetch: 12}
 	return q.controller.quotaBytes() / 16 * sixteenths[p]
 }

@@ -10,8 +10,9 @@ import (
 type priority uint8
 
 const (
-	wasQuiet priority = iota // it was at the end of its log until now
-	ranEmpty                 // it has nothing buffered
+	wasQuiet  priority = iota // it was at the end of its log until now
+	firstTurn                 // it has had no records yet
+	ranEmpty                  // it has nothing buffered
 	prefetch
 	priorities
 )
@@ -41,6 +42,8 @@ func (w *Window) enqueue() {
 	case w.Buffered():
 	case w.quiet:
 		p = wasQuiet
+	case w.unserved:
+		p = firstTurn
 	default:
 		p = ranEmpty
 	}
@@ -167,6 +170,11 @@ func (q *Quota) room(w *Window) int {
 		if l.unknown > 0 {
 			room -= q.controller.quotaBytes() / 8 / len(q.controller.links)
 		}
+	}
+	if w.place.priority > firstTurn {
+		// Partitions whose brokers answer first must not fill the quota before the others start.
+		each := min(q.limit(prefetch)/(q.behind+q.unserved+1), startBytes)
+		room -= min(q.unserved*each, q.controller.quotaBytes()/2)
 	}
 	return room
 }

@@ -35,9 +35,9 @@ type Window struct {
 	quota *Quota
 	link  *Link // nil while it is closed
 	mode  Mode
-	// lag and starved say how the quota and the link count it.
-	lag     Lag
-	starved bool
+	// These say how the quota and the link count it.
+	lag               Lag
+	starved, unserved bool
 	// quiet is set from the time that it is polled at the end of its log until its next grant.
 	quiet bool
 	place place
@@ -86,6 +86,7 @@ func (w *Window) Open(l *Link, lag Lag) Mode {
 		w.quiet, lag = w.quiet || w.lastChunk == 0, Behind
 	}
 	w.link, w.lag = l, lag
+	w.setUnserved(lag != AtEnd && w.lastChunk == 0)
 	switch {
 	case w.quota.exhausted || w.full():
 		w.mode, w.place = Wait, place{}
@@ -104,6 +105,20 @@ func (w *Window) Open(l *Link, lag Lag) Mode {
 func (w *Window) Close() {
 	w.count(-1)
 	w.link, w.mode, w.place = nil, Closed, place{}
+	w.setUnserved(false)
+}
+
+// Expect says that a closed window will be opened soon.
+func (w *Window) Expect() { w.setUnserved(w.lastChunk == 0) }
+
+func (w *Window) setUnserved(on bool) {
+	switch {
+	case on && !w.unserved:
+		w.quota.unserved++
+	case !on && w.unserved:
+		w.quota.unserved--
+	}
+	w.unserved = on
 }
 
 // count adds an open window to the counts of its quota and link, or takes it out.

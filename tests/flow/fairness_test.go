@@ -112,9 +112,8 @@ func TestBusyPartitionsShareTheReaderEvenly(t *testing.T) {
 				time.Sleep(time.Millisecond)
 			})
 			client.close()
-			// A partition whose broker answers last may miss the first round of fetches.
 			for _, count := range counts {
-				require.InEpsilon(t, b.records/2/partitions, count, 0.4, "%s: %v", name, counts)
+				require.InEpsilon(t, b.records/2/partitions, count, 0.25, "%s: %v", name, counts)
 			}
 		}
 	})
