@@ -3,6 +3,7 @@ package share_test
 
 import (
 	"context"
+	"flag"
 	"log/slog"
 	"maps"
 	"strconv"
@@ -18,7 +19,12 @@ import (
 	"github.com/kloop/kloop/tests/cluster"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	if cluster.IsReal() { // there the tests mostly wait
+		_ = flag.Set("test.parallel", "8")
+	}
+	goleak.VerifyTestMain(m)
+}
 
 // env is a cluster with a new share group and a topic.
 type env struct {
