@@ -200,7 +200,7 @@ func (m *member) subscribe(selection string) {
 	})
 	if err != nil {
 		s.ending.Store(true)
-		s.ended.Store(true)
+		s.noteEnd()
 		return
 	}
 	s.began = time.Now()
@@ -249,6 +249,21 @@ func (m *member) isGranted(p history.Partition) int {
 	defer m.mu.Unlock()
 	unsettled := slices.ContainsFunc(m.subs, func(s *subscription) bool { return (s.toEnd || s.ending.Load()) && !s.ended.Load() })
 	return when(granted && !m.gone.Load(), 1+when(unsettled || m.closing.Load(), 1))
+}
+
+// noteEnd follows the end of a subscription. After the last one a member has no
+// partition, even if its leave could not be sent, and with no listener nothing else says so.
+func (s *subscription) noteEnd() {
+	m := s.m
+	s.ended.Store(true)
+	m.link.change(func() {
+		m.mu.Lock()
+		idle := !slices.ContainsFunc(m.subs, func(s *subscription) bool { return !s.ended.Load() })
+		m.mu.Unlock()
+		if idle && m.noListener && !m.closing.Load() {
+			m.link.tap.keepOnly(nil)
+		}
+	})
 }
 
 // checkValue notices a record whose memory was given to another.

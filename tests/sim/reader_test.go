@@ -70,7 +70,9 @@ func (s *subscription) readUntilEnd() {
 		if ended {
 			for errors.Is(s.unsubscribe(context.Background()), errPanicked) {
 			}
-			s.ended.Store(!m.closing.Load())
+			if !m.closing.Load() {
+				s.noteEnd()
+			}
 		}
 		back()
 	}
