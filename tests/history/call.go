@@ -34,8 +34,10 @@ func (c *Checker) call(e *Event) {
 	case Seek, CommitOffsets:
 		c.move(m, k)
 	case Skip:
-		// A commit may pass the record before the call returns.
-		c.partition(e.Partition).passOver(e.span())
+		// A commit may pass the record before the call returns. It may be the first after a Seek.
+		p := c.partition(e.Partition)
+		p.passOver(e.span())
+		p.excuse(span{0, m.seat(e.Partition).soughtTo(e.Offset)})
 	case Pause:
 		for _, name := range e.Partitions {
 			if t := m.seat(name).tenure; t != nil {

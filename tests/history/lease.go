@@ -88,20 +88,24 @@ func (c *Checker) beginLease(p *partition, s *seat, e *Event) {
 	}
 	t.leases++
 	t.lease = &lease{id: e.Lease, era: e.Era, start: e.Offset, next: e.Offset, ordered: e.Order == ByPartition}
-	// The lease began at the highest place that explains its first record.
+	p.excuse(span{0, s.soughtTo(e.Offset)})
+	if first, found := p.unfinished(e.Offset); found && e.Order == ByPartition {
+		c.fail(NothingLost, e, "the lease begins past record %d, which is not done", first)
+	}
+}
+
+// soughtTo returns the highest place of a Seek that explains a lease's first record, or 0.
+func (s *seat) soughtTo(offset int64) int64 {
 	from := int64(0)
 	for _, k := range s.moves {
 		switch {
 		case k.Op == Seek && k.Offset < 0:
-			from = e.Offset
-		case k.Op == Seek && k.Offset <= e.Offset:
+			from = offset
+		case k.Op == Seek && k.Offset <= offset:
 			from = max(from, k.Offset)
 		}
 	}
-	p.excuse(span{0, from})
-	if first, found := p.unfinished(e.Offset); found && e.Order == ByPartition {
-		c.fail(NothingLost, e, "the lease begins past record %d, which is not done", first)
-	}
+	return from
 }
 
 func (c *Checker) checkOrder(p *partition, t *tenure, e *Event) {
