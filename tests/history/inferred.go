@@ -29,6 +29,11 @@ func (c *Checker) inferTenure(m *member, e *Event) bool {
 	if s.tenure.rewound {
 		s.tenure.floor = 0 // its own CommitOffsets may have raised it
 	}
+	for _, k := range s.moves {
+		if k.Op == CommitOffsets {
+			s.tenure.gaps.add(span{0, k.Offset})
+		}
+	}
 	return true
 }
 
