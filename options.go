@@ -241,8 +241,8 @@ func WithFetchWait(wait time.Duration, minBytes int) Option {
 }
 
 // WithMetadataMaxAge sets how often metadata is refreshed with no other cause,
-// which is how the classic protocol finds new partitions and topics. The default
-// is 15 s under that protocol, and 5 min otherwise.
+// which is how the classic protocol and [Consumer.AssignTopic] find new partitions
+// and topics. The default is 15 s for those, and 5 min otherwise.
 func WithMetadataMaxAge(d time.Duration) Option {
 	return Option{func(c *config) error { return setDuration("WithMetadataMaxAge", &c.loop.MetadataMaxAge, d) }}
 }

@@ -14,7 +14,7 @@ type Status struct {
 	// Ready is the verdict for a readiness probe: the consumer has a running
 	// subscription, is in its group, and nothing has been failing for more than
 	// 10 s or needs a decision. No handler of Run has been running for longer than
-	// the max poll interval. Reason says why not.
+	// the max poll interval, and no rebalance has overrun its time. Reason says why not.
 	Ready  bool
 	Reason string
 

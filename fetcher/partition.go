@@ -31,7 +31,7 @@ const (
 func (s stage) searches() bool { return s > stageIdle && s < stageReady }
 
 // flags is a set of facts about a partition.
-type flags uint8
+type flags uint16
 
 const (
 	started flags = 1 << iota
