@@ -79,6 +79,9 @@ func (p *pool) room(ls *lease.Progress) (part *partition, records, bytes int) {
 	records, bytes = p.sched.Room(part.work, now)
 	if records == 0 {
 		ls.SetBackPressured(true)
+		if p.cfg.Order != sched.ByPartition {
+			p.lookBy(now+watchEvery, now)
+		}
 		p.resume(now) // a batch that was lingering is complete
 	}
 	return part, records, bytes

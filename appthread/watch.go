@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	// watchEvery is how often running handlers are looked at.
+	// watchEvery is how often running handlers and full partitions are looked at.
 	watchEvery = time.Second
 	// longClaim is when a claim of several records is cut short. It was sized for a
 	// handler that has since become slow.
@@ -19,13 +19,13 @@ const (
 	logRetriesEvery = 30 * time.Second
 )
 
-// watch is the pool's one timer, and what it keeps an eye on: waits that end, and
-// handlers that hang.
+// watch is the pool's one timer, and what it keeps an eye on: waits that end,
+// handlers that hang, and partitions that lack room.
 type watch struct {
 	timer   *time.Timer
 	at      time.Duration // 0 while the timer is off
 	stopped bool
-	lookAt  time.Duration // when the workers are looked at next, or 0
+	lookAt  time.Duration // when the workers and partitions are looked at next, or 0
 	// probed is set while the loop's probe waits for a free worker.
 	probed bool
 }
@@ -62,6 +62,7 @@ func (p *pool) tick() {
 	} else if p.watch.lookAt != 0 {
 		p.watch.lookAt = 0
 		p.watchWorkers(now)
+		p.watchRoom(now)
 	}
 	p.resume(now)
 	if p.cfg.Workers == 1 {
@@ -75,10 +76,28 @@ func (p *pool) watchClaim(w *worker, now time.Duration) {
 	if p.cfg.HandleBatch == nil && len(w.claim.Entries) > 1 && w.position.Load()&interrupted == 0 {
 		at = min(at, w.claim.Started+longClaim)
 	}
+	p.lookBy(at, now)
+}
+
+// lookBy has the workers and partitions looked at by a time.
+func (p *pool) lookBy(at, now time.Duration) {
 	if p.watch.lookAt == 0 || at < p.watch.lookAt {
 		p.watch.lookAt = at
 	}
 	p.wakeAt(p.watch.lookAt, now)
+}
+
+// watchRoom lets more records into the full partitions that have room by now. Under
+// ByPartition that would gain nothing, since none could pass those that are there.
+func (p *pool) watchRoom(now time.Duration) {
+	if p.cfg.Order == sched.ByPartition {
+		return
+	}
+	for _, part := range p.partitions.byName {
+		if p.sched.LookForRoom(part.work) {
+			p.lookBy(now+watchEvery, now)
+		}
+	}
 }
 
 // watchWorkers cuts long claims short, and warns once of each handler that hangs.

@@ -164,3 +164,17 @@ func (s *Scheduler[T]) hasRoomAgain(p *Partition[T]) bool {
 	halfEmpty := records >= s.inFlight(p) && bytes >= p.held.bytes-p.held.waitingBytes
 	return halfEmpty || p.held.records/2 < s.cfg.BatchSize || s.ready == 0 && s.cfg.Order != ByPartition
 }
+
+// LookForRoom gives a full partition that has nothing ready whatever room there is, and
+// reports whether it is still full. The scheduler looks by itself only when a partition
+// changes, and one whose records all wait may not change for hours.
+func (s *Scheduler[T]) LookForRoom(p *Partition[T]) (full bool) {
+	if !p.full || p.offered > 0 {
+		return p.full
+	}
+	if records, bytes := s.room(p); records > 0 && bytes > 0 {
+		p.full = false
+		p.onRoom()
+	}
+	return p.full
+}

@@ -87,3 +87,44 @@ func TestAnExplicitMaxInFlightCountsTheRecordsBehindARetry(t *testing.T) {
 		require.Equal(t, []int64{0}, tried.offsets(0))
 	})
 }
+
+func TestASlowKeyBelowTheBoundHoldsUpNoOtherBesideABusyPartition(t *testing.T) {
+	kit.RunFake(t, func(t *testing.T, e *kit.Env) {
+		e.Only(kloop.ProtocolConsumer)
+		const each, slow = 2000, 600
+		topic, c, s := e.Topic(2), e.Consumer(), newStall(e, at(0, 0))
+		recs := spread(2, each, each)
+		for i := range slow {
+			recs[2*i].Key = []byte("slow")
+		}
+		e.Produce(topic, recs...)
+		run(e, e.Subscribe(c, topic), func(ctx context.Context, rec kloop.Record) error {
+			time.Sleep(10 * time.Millisecond)
+			return s.handle(ctx, rec)
+		}, kloop.WithWorkers(4), byKey)
+		s.done.await(2*each - slow)
+		require.Equal(t, span(slow, each), s.done.sorted(0))
+	})
+}
+
+func TestAPartitionWhoseRecordsWaitGetsTheRoomThatAnotherFrees(t *testing.T) {
+	eachWorkerCount(t, func(t *testing.T, e *kit.Env, workers kloop.RunOption) {
+		topic, c, done, began := e.Topic(2), e.Consumer(kloop.WithBufferBytes(4<<20)), newJournal(e), time.Now()
+		fillLarge(e, topic, 0, 100)
+		run(e, e.Subscribe(c, topic), done.handle, workers, unordered, kloop.WithNotBefore(func(rec kloop.Record) time.Time {
+			switch {
+			case rec.Partition == 0:
+				return began.Add(time.Minute)
+			case rec.Offset < 399:
+				return began.Add(time.Hour)
+			}
+			return began
+		}))
+		awaitGate(e, c, part(topic, 0), kloop.GateBackPressure)
+		fillLarge(e, topic, 1, 40)
+		awaitGate(e, c, part(topic, 1), kloop.GateBackPressure)
+		done.await(1001)
+		require.Less(t, time.Since(began), 2*time.Minute)
+		require.Equal(t, []int64{399}, done.offsets(1))
+	})
+}
