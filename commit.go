@@ -37,7 +37,8 @@ func (c *Consumer) Owns(rec Record) bool {
 
 // Drain waits until every record that the partitions have delivered so far is
 // done; with none named, it waits for all that are owned. Call it in OnRevoked
-// when records are handed to other goroutines.
+// when records are handed to other goroutines. In a callback of a Run with one
+// worker, it leaves out the records that wait for that worker, as for a retry.
 func (c *Consumer) Drain(ctx context.Context, tps ...TopicPartition) error {
 	if err := c.check(ctx, tps...); err != nil {
 		return err

@@ -147,6 +147,7 @@ func (c *Client) Drain(ctx context.Context, tps []kafka.TopicPartition) error {
 		targets[i] = ls.Taken()
 	}
 	id := goroutine.Current()
+	defer c.setAside(id)()
 	for i, ls := range leases {
 		if err := c.drain(ctx, id, ls, targets[i]); err != nil {
 			return err

@@ -3,6 +3,7 @@ package appthread
 import (
 	"math/rand/v2"
 
+	"github.com/kloop/kloop/internal/goroutine"
 	"github.com/kloop/kloop/internal/kafka"
 	"github.com/kloop/kloop/internal/lease"
 )
@@ -92,6 +93,38 @@ func (p *pool) takeIfIdle(tps []kafka.TopicPartition) (tasks []task, idle bool) 
 		}
 	}
 	return tasks, true
+}
+
+// setAside is for a Drain in a callback on Run's only worker. The records of a partition
+// with a retry stay in the pool, to keep their attempts, but nothing can handle them
+// while that worker waits. So they count as put back until undo.
+func (c *Client) setAside(id goroutine.ID) (undo func()) {
+	ends := map[*lease.Progress]int64{}
+	for _, p := range c.pools() {
+		if p.cfg.Workers == 1 && p.reader.id == id {
+			p.setAside(ends)
+		}
+	}
+	return func() {
+		for ls, end := range ends {
+			ls.Retake(end)
+		}
+	}
+}
+
+// setAside notes in ends how far each lease's records have been set aside.
+func (p *pool) setAside(ends map[*lease.Progress]int64) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.workers.busy > 0 {
+		return // the caller is a handler
+	}
+	for _, part := range p.partitions.byName {
+		for t := range part.work.Tasks() {
+			t.lease.Unread(t.from, t.end())
+			ends[t.lease] = max(ends[t.lease], t.end())
+		}
+	}
 }
 
 // takePaused takes out the tasks of the paused partitions that have come to rest.

@@ -91,6 +91,19 @@ func (p *Partition[T]) Heads() iter.Seq2[*Entry[T], Attempts] {
 	}
 }
 
+// Tasks yields the task of every record, in no order.
+func (p *Partition[T]) Tasks() iter.Seq[*T] {
+	return func(yield func(*T) bool) {
+		for q := range p.queues.all() {
+			for i := range q.records() {
+				if !yield(&q.records()[i].Task) {
+					return
+				}
+			}
+		}
+	}
+}
+
 // update must follow every change to a partition.
 func (s *Scheduler[T]) update(p *Partition[T]) {
 	offered := 0

@@ -295,6 +295,22 @@ func TestDrainOfEverythingInOnRevokedDoesNotWaitForRunItself(t *testing.T) {
 	})
 }
 
+func TestDrainInOnRevokedDoesNotWaitForARetryThatOnlyItsCallerCanMake(t *testing.T) {
+	kit.RunFake(t, func(t *testing.T, e *kit.Env) {
+		topic, c, tried := filled(e, 2, 3), e.Consumer(cooperative), newJournal(e)
+		sub := e.Subscribe(c, topic, onRevoked(func(ctx context.Context, _ []kloop.TopicPartition) error { return c.Drain(ctx) }))
+		running := run(e, sub, failAt(tried, 1), kloop.WithRetry(2, time.Hour, time.Hour))
+		tried.await(4)
+		began := time.Now()
+		_, next := join(e, topic, cooperative)
+		next.await(2)
+		require.Less(t, time.Since(began), 30*time.Second)
+		running.requireWaiting()
+		require.Equal(t, 4, tried.len(), "the partition that stays goes on waiting")
+		require.EqualValues(t, 2, awaitOwned(e, c, 1).Partitions[0].InFlight)
+	})
+}
+
 func TestDrainInAHandlerIsAnErrorAndNotADeadlock(t *testing.T) {
 	eachOrder(t, func(t *testing.T, e *kit.Env, opts ...kloop.RunOption) {
 		c := e.Consumer()
