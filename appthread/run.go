@@ -91,7 +91,7 @@ func (d *dispatcher) dispatch() error {
 		if d.inline != nil && d.pool.runInline(d.inline) {
 			continue
 		}
-		if d.source.err != nil || exhausted && d.pool.empty() && d.stopAtEnd() {
+		if next == stepRead && d.source.err != nil || exhausted && d.pool.empty() && d.stopAtEnd() {
 			continue
 		}
 		d.sleep(nil, d.pool.signal)

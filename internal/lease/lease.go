@@ -131,10 +131,12 @@ func (l *Lease) Snapshot(upTo int64) Snapshot {
 		if l.start < 0 {
 			return
 		}
-		s.Reached = max(l.start, l.passed, l.Taken())
+		taken := l.Taken() // once, since the reader may be taking more
+		upTo = min(upTo, taken)
+		s.Reached = max(l.start, l.passed, taken)
 		s.Next = max(l.start, t.Next(s.Reached))
 		s.Oldest = l.oldest(upTo)
-		for open := range t.Unfinished(l.start, min(upTo, l.Taken())) {
+		for open := range t.Unfinished(l.start, upTo) {
 			s.Unfinished += open.end - open.from
 		}
 	})
