@@ -4,6 +4,7 @@ import (
 	"runtime"
 	"slices"
 	"testing"
+	"testing/synctest"
 	"time"
 	"unsafe"
 
@@ -15,10 +16,24 @@ import (
 	"github.com/kloop/kloop/tests/cluster"
 )
 
+// reading is a subscription, and its way to the cluster.
+type reading struct {
+	*kloop.Subscription
+	link *cluster.Link
+}
+
+// heap cuts the connections for good first, since kfake keeps a buffer for each.
+func (r reading) heap() int {
+	r.link.Refuse()
+	synctest.Wait()
+	return int(memStats().HeapAlloc)
+}
+
 // readAll assigns every partition of a topic from an offset.
-func readAll(t *testing.T, c *cluster.Cluster, topic string, offset int64, budget int, opts ...kloop.SubscribeOption) *kloop.Subscription {
+func readAll(t *testing.T, c *cluster.Cluster, topic string, offset int64, budget int, opts ...kloop.SubscribeOption) reading {
 	t.Helper()
-	consumer, err := kloop.NewConsumer(c.Brokers(), kloop.WithDialer(c.Dial), kloop.WithBufferBytes(budget))
+	link := c.Link()
+	consumer, err := kloop.NewConsumer(c.Brokers(), kloop.WithDialer(link.Dial), kloop.WithBufferBytes(budget))
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, consumer.Close()) })
 	from := map[kloop.TopicPartition]kloop.Position{}
@@ -27,7 +42,7 @@ func readAll(t *testing.T, c *cluster.Cluster, topic string, offset int64, budge
 	}
 	sub, err := consumer.Assign(c.Context(), from, opts...)
 	require.NoError(t, err)
-	return sub
+	return reading{sub, link}
 }
 
 func memStats() (stats runtime.MemStats) {
@@ -62,7 +77,7 @@ func TestALingeringBatchDoesNotPinTheRepliesOfItsRecords(t *testing.T) {
 			sub := readAll(t, c, topic, 1, budget, opts...)
 			for recs, err := range sub.Batches(c.Context(), n, time.Hour) {
 				require.NoError(t, err)
-				require.Less(t, int(memStats().HeapAlloc)-int(before), budget*3/2)
+				require.Less(t, sub.heap()-int(before), budget*3/2)
 				require.Len(t, recs, n)
 				for _, rec := range recs {
 					require.Equal(t, cluster.Value(rec.Partition, 1), rec.Value)

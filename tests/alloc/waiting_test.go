@@ -18,14 +18,14 @@ import (
 var errDown = errors.New("the endpoint is down")
 
 // heapAtRest returns by how much the heap has grown once a Run can get no further.
-func heapAtRest(t *testing.T, sub *kloop.Subscription, handle func(context.Context, kloop.Record) error, opts ...kloop.RunOption) int {
+func heapAtRest(t *testing.T, sub reading, handle func(context.Context, kloop.Record) error, opts ...kloop.RunOption) int {
 	t.Helper()
 	before := memStats().HeapAlloc
 	ctx, cancel := context.WithCancel(t.Context())
 	ended := make(chan error)
 	go func() { ended <- sub.Run(ctx, handle, opts...) }()
 	time.Sleep(time.Minute)
-	grown := int(memStats().HeapAlloc) - int(before)
+	grown := sub.heap() - int(before)
 	cancel()
 	assert.ErrorIs(t, <-ended, context.Canceled)
 	return grown

@@ -100,8 +100,8 @@ func TestOneCauseInManyTopicsIsLoggedOnceWithACount(t *testing.T) {
 		sub, err := m.SubscribePattern(e.Context(), "many-.*")
 		require.NoError(t, err)
 		start(e, func() error {
-			for range sub.Records(e.Context()) {
-				continue
+			for _, err := range sub.Records(e.Context()) {
+				t.Log(err) // the topics are empty
 			}
 			return nil
 		})

@@ -20,8 +20,8 @@ var unsubscribes = map[string]func(*kit.Env, *kloop.Subscription) weak.Pointer[b
 		return value
 	},
 	"inside the loop": func(e *kit.Env, sub *kloop.Subscription) (value weak.Pointer[byte]) {
-		for rec := range sub.Records(e.Context()) {
-			if rec.Value != nil {
+		for rec, err := range sub.Records(e.Context()) {
+			if err == nil {
 				value = weak.Make(&rec.Value[0])
 				require.NoError(e.T, sub.Unsubscribe(e.Context()))
 			}

@@ -3,6 +3,7 @@ package reading
 import (
 	"context"
 	"net"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -102,7 +103,8 @@ func TestABrokerOfTheSameClusterThatRefusesItsNodeIDIsStillUsed(t *testing.T) {
 			}
 		})
 		e.Poll(e.assignAll(e.loner(), topic), 1)
-		e.awaitLog("not the broker that the metadata names")
+		require.True(t, slices.ContainsFunc(cluster.Sent[*kmsg.ApiVersionsRequest](e.link.Requests()),
+			func(req *kmsg.ApiVersionsRequest) bool { return req.NodeID >= 100 }), "no id was there to refuse")
 	})
 }
 
