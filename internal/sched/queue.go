@@ -2,6 +2,7 @@ package sched
 
 import (
 	"slices"
+	"sync"
 	"time"
 )
 
@@ -151,31 +152,18 @@ func (q *queue[T]) setFailures(failures int, err error) {
 	q.Failures, q.Err = failures, err
 }
 
-// maxSpareEntries bounds the room that spare queues keep, so that the memory of a
-// backlog is given back.
-const maxSpareEntries = 8192
-
-// spares keeps empty queues for use again.
-type spares[T any] struct {
-	queues  []*queue[T]
-	entries int // the sum of their capacities
-}
+// spares keeps empty queues for use again. The collector takes those that are not
+// used, so the memory of a backlog is given back.
+type spares[T any] struct{ pool sync.Pool }
 
 func (s *spares[T]) get() *queue[T] {
-	last := len(s.queues) - 1
-	if last < 0 {
-		return &queue[T]{}
+	if q, ok := s.pool.Get().(*queue[T]); ok {
+		return q
 	}
-	q := s.queues[last]
-	s.queues[last], s.queues = nil, s.queues[:last]
-	s.entries -= cap(q.entries)
-	return q
+	return &queue[T]{}
 }
 
 func (s *spares[T]) put(q *queue[T]) {
-	if s.entries+cap(q.entries) <= maxSpareEntries {
-		*q = queue[T]{entries: q.entries[:0]}
-		s.queues = append(s.queues, q)
-		s.entries += cap(q.entries)
-	}
+	*q = queue[T]{entries: q.entries[:0]}
+	s.pool.Put(q)
 }
