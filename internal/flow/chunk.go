@@ -64,7 +64,7 @@ func (w *Window) WouldPin(now time.Time, bytes, replyBytes int) bool {
 	case w.Buffered() && now.Sub(w.chunks[0].arrived) >= longStay:
 		return true
 	case w.lastStay < 0:
-		return !w.quota.readsQuickly
+		return !w.quota.readsQuickly && w.quota.used > 0 // the first reply shows how fast the reader is
 	}
 	return w.lastStay >= longStay
 }

@@ -13,9 +13,9 @@ const (
 	fetchTime = 2 * time.Second
 	// minFetchBytes is the least to which a slow link shrinks a fetch.
 	minFetchBytes = 16 << 10
-	// A link is near if a fetch lasts nearRoundTrips and still runs at nearRate bytes a
-	// second. Larger fetches would then cost memory and gain nothing. The rate rules out
-	// a broker that is close by but has slow storage.
+	// A link is near if a fetch of nearFetchBytes would last nearRoundTrips, and still run at
+	// nearRate bytes a second. Larger fetches would then cost memory and gain nothing. The
+	// rate rules out a broker that is close by but has slow storage.
 	nearRoundTrips = 16
 	nearRate       = 50 << 20
 	nearFetchBytes = 8 << 20
@@ -75,7 +75,8 @@ func (l *Link) MeasureRoundTrip(now time.Time, took time.Duration) {
 // of that time the broker may have spent waiting for records.
 func (l *Link) Measure(bytes int, took, wait time.Duration) {
 	if bytes >= startBytes/2 {
-		l.near = !l.roundTripAt.IsZero() && took >= nearRoundTrips*l.roundTrip && float64(bytes) >= nearRate*took.Seconds()
+		transfer := (took - l.roundTrip) * nearFetchBytes / time.Duration(bytes)
+		l.near = !l.roundTripAt.IsZero() && transfer >= nearRoundTrips*l.roundTrip && float64(bytes) >= nearRate*took.Seconds()
 	}
 	if wait > 0 && took <= wait {
 		return
