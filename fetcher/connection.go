@@ -97,7 +97,7 @@ func (bs *brokers) dial(now time.Time, b *broker, conn *connection) {
 func (f *Fetcher) HandleDial(now time.Time, d *Dial, err error) {
 	f.agenda.replan = true
 	if err == nil {
-		d.broker.link.MeasureRoundTrip(now, now.Sub(d.sent))
+		d.broker.link.MeasureRoundTrip(now, now.Sub(d.sent)/2) // a handshake takes at least two
 	}
 	switch {
 	case !slices.Contains(d.broker.extras, d.conn): // the main one, or one that was given up

@@ -16,7 +16,7 @@ const (
 	// A link is near if a fetch of nearFetchBytes would last nearRoundTrips, and still run at
 	// nearRate bytes a second. Larger fetches would then cost memory and gain nothing. The
 	// rate rules out a broker that is close by but has slow storage.
-	nearRoundTrips = 16
+	nearRoundTrips = 8
 	nearRate       = 50 << 20
 	nearFetchBytes = 8 << 20
 	// readerWaitLasts is how long more connections are wanted after the reader last
@@ -75,8 +75,7 @@ func (l *Link) MeasureRoundTrip(now time.Time, took time.Duration) {
 // of that time the broker may have spent waiting for records.
 func (l *Link) Measure(bytes int, took, wait time.Duration) {
 	if bytes >= startBytes/2 {
-		transfer := (took - l.roundTrip) * nearFetchBytes / time.Duration(bytes)
-		l.near = !l.roundTripAt.IsZero() && transfer >= nearRoundTrips*l.roundTrip && float64(bytes) >= nearRate*took.Seconds()
+		l.near = l.isNear(bytes, took)
 	}
 	if wait > 0 && took <= wait {
 		return
@@ -94,12 +93,32 @@ func (l *Link) Measure(bytes int, took, wait time.Duration) {
 	}
 }
 
+func (l *Link) isNear(bytes int, took time.Duration) bool {
+	if l.roundTripAt.IsZero() || float64(bytes) < nearRate*took.Seconds() {
+		return false
+	}
+	least := nearRoundTrips * l.roundTrip
+	if l.near {
+		least /= 4 // or each quick reply would change the verdict
+	}
+	return (took-l.roundTrip)*nearFetchBytes/time.Duration(bytes) >= least
+}
+
 // fetchBytes is the most that one fetch should ask for.
 func (l *Link) fetchBytes() int {
 	if l.near {
 		return min(l.limit, nearFetchBytes)
 	}
 	return l.limit
+}
+
+// windowBytes is the most that one partition should ask for. On a near link, those
+// that are behind need only fill one fetch together.
+func (l *Link) windowBytes() int {
+	if l.near {
+		return max(nearFetchBytes/max(l.behind+l.unknown, 1), startBytes)
+	}
+	return maxFetchBytes
 }
 
 // target is how long a fetch may take. Where even a small one is slow, as with

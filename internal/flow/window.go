@@ -206,9 +206,8 @@ func (w *Window) grow(now time.Time, bytes int) {
 	if len(w.chunks) > 0 || w.link == nil {
 		return
 	}
-	if !w.link.near {
-		w.size = min(max(w.size, growth*bytes), maxFetchBytes)
-	}
+	most := max(w.link.windowBytes(), w.quota.controller.cfg.PartitionBytes)
+	w.size = min(max(w.size, growth*bytes), most)
 	if w.lastStay < longStay {
 		w.link.readerWaitedAt = now
 	}
