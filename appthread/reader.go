@@ -141,7 +141,13 @@ func (r *reader) runCallback(keepErr bool) (ran bool, err error) {
 			break
 		}
 		if claimed {
-			return true, r.call(r.ctx, cb, keepErr)
+			err := r.call(r.ctx, cb, keepErr)
+			if cb.Kind == feed.OnGap {
+				// The loop answers once it has made the jump. Until then, records from before
+				// the gap that were put back would still be delivered.
+				_, _ = r.client.Leases(context.Background(), cb.Partitions)
+			}
+			return true, err
 		}
 	}
 	return false, nil

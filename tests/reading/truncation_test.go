@@ -1,6 +1,8 @@
 package reading
 
 import (
+	"context"
+	"errors"
 	"sync"
 	"testing"
 	"time"
@@ -65,6 +67,28 @@ func TestATruncationNeverSkipsOrCommitsRecordsThatWereNotDone(t *testing.T) {
 		require.Subset(t, got, span(3, 10))
 		require.NoError(t, c.Close())
 		require.Equal(t, map[int32]int64{0: 1}, e.Committed(e.GroupID, topic), "offset 1 was never marked")
+	})
+}
+
+func TestARecordThatWaitedIsNotHandledBetweenOnGapAndTheJump(t *testing.T) {
+	aloneOnFake(t, func(t *testing.T, e *env) {
+		e.NeedVersion("2.4")
+		topic, c := e.filled(1, 10), e.loner()
+		var jumped, owned bool
+		sub := e.assignAll(c, topic, kloop.WithListener(kloop.Listener{OnGap: func(context.Context, kloop.Gap) error {
+			jumped = true
+			return nil
+		}}))
+		require.NoError(t, sub.RunBatches(e.Context(), 10, 0, func(ctx context.Context, recs []kloop.Record) error {
+			if !jumped {
+				e.truncateAtNextLeader(topic)
+				return errors.New("not yet")
+			}
+			_, err := c.Status(ctx) // by its answer the partition has jumped
+			owned = c.Owns(recs[0])
+			return errors.Join(err, c.Close())
+		}, kloop.WithRetry(2, time.Hour, time.Hour)))
+		require.True(t, owned, "the batch is from the log that was truncated")
 	})
 }
 

@@ -124,6 +124,30 @@ func TestTheRowFollowsATruncation(t *testing.T) {
 	})
 }
 
+func TestABatchThatWaitedThroughATruncationDoesNotMoveTheRowPastTheNewRecords(t *testing.T) {
+	if cluster.IsReal() {
+		t.Skip("needs the embedded cluster")
+	}
+	on(t, onlySQLite, 1, func(t *testing.T, e *env) {
+		var jumped atomic.Bool
+		onGap := kloopsql.WithListener(kloop.Listener{OnGap: func(context.Context, kloop.Gap) error {
+			jumped.Store(true)
+			return nil
+		}})
+		e.Fill(e.topic, 10)
+		s := e.sink(func(ctx context.Context, tx *sql.Tx, recs []kloop.Record) error {
+			if recs[0].Offset == 5 && !jumped.Load() {
+				return errBoom
+			}
+			return insert(ctx, tx, recs)
+		}, onGap, kloopsql.WithBatch(5, time.Second), kloopsql.WithRetry(2, time.Hour, time.Hour))
+		s.awaitBlocker(func(err error) bool { return errors.Is(err, errBoom) })
+		e.FeignTruncation(e.topic, 3)
+		e.awaitNoLag()
+		require.Equal(t, append(span(0, 5), span(3, 10)...), e.written(0))
+	})
+}
+
 func TestASeekBackRepeatsNothing(t *testing.T) {
 	on(t, onlySQLite, 1, func(t *testing.T, e *env) {
 		e.Fill(e.topic, 10)
