@@ -102,9 +102,13 @@ func (l *lock) renewable() bool {
 	return l.ack == Unfinished && l.sent == Unfinished && !l.renewAt.IsZero()
 }
 
+// maxRenewAfter keeps a session with long locks in use. Package wire replaces a
+// connection that has been idle for minutes, and the locks would go with it.
+const maxRenewAfter = time.Minute
+
 // restart starts the lock's time, for a request that was sent at the given time.
 func (l *lock) restart(sent time.Time, length time.Duration) {
-	l.renewAt, l.expires = sent.Add(length/2), sent.Add(length)
+	l.renewAt, l.expires = sent.Add(min(length/2, maxRenewAfter)), sent.Add(length)
 }
 
 // locks is a partition's locks, in order of offset and without overlap.

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kloop/kloop"
@@ -37,6 +38,20 @@ func TestAHandlerOrARetryThatOutlastsThreeLocksRunsOnce(t *testing.T) {
 		require.EqualValues(t, 3, calls.Load())
 		require.Zero(t, seen.get(kloop.ShareLost))
 	}, shortLocks()...)
+}
+
+// A connection that has been idle for minutes is replaced, and its session ends with it.
+func TestALongLockIsNotLostToAnIdleConnection(t *testing.T) {
+	t.Parallel()
+	cluster.RunFake(t, func(t *testing.T, c *cluster.Cluster) {
+		e := &env{c, t, c.ShareGroup(), c.Topic(1)}
+		e.Fill(e.topic, 1)
+		member := e.member()
+		recs := e.poll(member, 1)
+		require.NoError(t, pause(e.Context(), 4*time.Minute))
+		require.NoError(t, member.Accept(recs...))
+		require.NoError(t, member.Flush(e.Context()))
+	}, cluster.Kfake(kfake.BrokerConfigs(map[string]string{"group.share.record.lock.duration.ms": "600000"})))
 }
 
 func TestAPolledRecordIsRenewedUpToTheMaxPollInterval(t *testing.T) {
