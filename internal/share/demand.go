@@ -126,7 +126,7 @@ func (d *Demand) Want(now time.Time, load Load) Want {
 	if load.MaxInFlight > 0 {
 		running := load.Workers - load.Idle
 		room = load.MaxInFlight - running - load.Ready - load.Waiting
-		spare = min(spare, max(load.MaxInFlight-load.Workers, 0))
+		spare = min(spare, max(load.MaxInFlight-load.Workers-load.Waiting, 0))
 	}
 	return Want{Records: max(min(load.Idle+spare-load.Ready, room), 0), Spare: spare}
 }

@@ -76,6 +76,23 @@ func TestALimiterHoldsFewRecords(t *testing.T) {
 	})
 }
 
+func TestFastHandlersAreKeptBusyWhileMostOfMaxInFlightWaitsForARetry(t *testing.T) {
+	runFake(t, 1, func(t *testing.T, e *env) {
+		const records, waiting = 3000, 70
+		e.Fill(e.topic, records)
+		var seen outcomes
+		c, begun := e.member(seen.option()), time.Now()
+		e.start(c, func(ctx context.Context, r kloop.Record) error {
+			if r.Offset < waiting {
+				return kloop.RetryAfter(errDown, time.Hour)
+			}
+			return pause(ctx, 100*time.Microsecond)
+		}, kloop.WithRetry(2, 0, 0), kloop.WithMaxInFlight(100))
+		e.awaitOutcome(&seen, kloop.ShareAccepted, 1500)
+		require.Less(t, time.Since(begun), time.Second)
+	})
+}
+
 func TestFastHandlersAreKeptBusyOverASlowLink(t *testing.T) {
 	runFake(t, 1, func(t *testing.T, e *env) {
 		const records, workers, each = 8000, 4, 2 * time.Millisecond
