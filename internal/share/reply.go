@@ -86,14 +86,17 @@ func (ss *Sessions) failed(now time.Time, s *session, req *Request, err error) {
 		err = &fault.Broker{Addr: s.addr, Err: err}
 	}
 	s.hasRecords = false
-	s.failure.set(now, err)
 	s.retry.Fail(now)
 	sessionGone := fault.Is(err, sarama.ErrShareSessionNotFound, sarama.ErrInvalidShareSessionEpoch)
+	// An idle connection is replaced now and then, and takes its session with it.
+	routine := sessionGone && !s.hasLocks()
+	if !routine {
+		s.failure.set(now, err)
+	}
 	switch {
 	case wire.Permanent(err) || errors.Is(err, sarama.ErrGroupAuthorizationFailed):
 		ss.out.Errors = append(ss.out.Errors, err)
-	case !sessionGone || s.hasLocks():
-		// An idle connection is replaced now and then, and takes its session with it.
+	case !routine:
 		ss.out.Warnings = append(ss.out.Warnings, err)
 	}
 	ss.out.StaleMetadata = ss.out.StaleMetadata || unanswered

@@ -197,6 +197,22 @@ func TestALostSessionCausesRedeliveryAndNothingWorse(t *testing.T) {
 	}
 }
 
+// During each job the connection to the other leader stands idle until it is replaced.
+func TestASessionThatEndedWhileIdleLeavesTheConsumerReady(t *testing.T) {
+	runFake(t, 2, func(t *testing.T, e *env) {
+		e.Fill(e.topic, 2)
+		c, jobs := e.member(), 0
+		require.NoError(t, c.Run(e.Context(), func(ctx context.Context, _ kloop.Record) error {
+			assert.NoError(t, pause(ctx, 200*time.Second))
+			assert.Empty(t, e.status(c).Reason)
+			if jobs++; jobs == 4 {
+				return c.Close()
+			}
+			return nil
+		}))
+	})
+}
+
 func TestAnAcknowledgementNeverGoesToANewLeader(t *testing.T) {
 	runFake(t, 1, func(t *testing.T, e *env) {
 		e.Fill(e.topic, 2)
