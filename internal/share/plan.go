@@ -28,7 +28,12 @@ func (ss *Sessions) Next(now time.Time, want Want) []*Request {
 		switch {
 		case !s.free(now):
 		case s.anyLock(func(l *lock) bool { return l.renewable() && !now.Before(l.renewAt) }):
-			reqs = append(reqs, ss.renew(now, s))
+			// Renewals that fail take many requests, so acknowledgements get every other one.
+			if s.renewed && ss.acksDue(now, s) {
+				reqs = append(reqs, ss.acknowledge(now, s))
+			} else {
+				reqs = append(reqs, ss.renew(now, s))
+			}
 		case ss.acksDue(now, s) && !s.acksCanRide(now):
 			reqs = append(reqs, ss.acknowledge(now, s))
 		}

@@ -181,7 +181,7 @@ func (ss *Sessions) acknowledged(now time.Time, p *partition, req *Request, err 
 		ss.loseAll(p, err)
 		ss.out.StaleMetadata = true
 	case fault.Is(err, sarama.ErrInvalidRecordState, sarama.ErrInvalidRequest) && sent > 1:
-		p.limit = sent / 2
+		*p.limitFor(p.session.renewed) = sent / 2
 		requeue(now, p)
 	case fault.Is(err, sarama.ErrInvalidRecordState, sarama.ErrInvalidRequest, sarama.ErrTopicAuthorizationFailed):
 		ss.refuse(p, fault.DeniedBy(req.Addr, err))
@@ -207,9 +207,10 @@ func (ss *Sessions) confirm(p *partition, req *Request) {
 			return true
 		}
 	})
-	p.limit *= 2
-	if p.limit >= noLimitFrom || len(p.locks) == 0 {
-		p.limit = 0
+	limit := p.limitFor(p.session.renewed)
+	*limit *= 2
+	if *limit >= noLimitFrom || len(p.locks) == 0 {
+		*limit = 0
 	}
 }
 

@@ -43,6 +43,7 @@ func (ss *Sessions) start(now time.Time, s *session, req kmsg.Request) *Request 
 	if !s.anyLock(func(l *lock) bool { return l.ack != Unfinished && l.sent != l.ack }) {
 		s.ackAt = time.Time{}
 	}
+	s.renewed = false
 	s.flight = &Request{
 		Call: wire.Call{Req: req, MinVersion: Version, MaxVersion: Version},
 		Addr: s.addr, Names: ss.names, session: s, Sent: now,
@@ -122,38 +123,40 @@ func forget(ids map[PartitionID]bool) (topics []kmsg.ShareFetchRequestForgottenT
 
 // acknowledge sends the queued acknowledgements alone.
 func (ss *Sessions) acknowledge(now time.Time, s *session) *Request {
-	return ss.start(now, s, ss.ackRequest(s, queuedAck))
+	return ss.start(now, s, ss.ackRequest(s, false, queuedAck))
 }
 
 // renew restarts the locks that are due, and those that soon will be. It carries
 // nothing else: a group may forbid renewal, and the refusal would cover all.
 func (ss *Sessions) renew(now time.Time, s *session) *Request {
 	soon := now.Add(ss.lockTime / 4)
-	req := ss.ackRequest(s, func(l *lock) AckType {
+	req := ss.ackRequest(s, true, func(l *lock) AckType {
 		if l.renewable() && !soon.Before(l.renewAt) {
 			return Renew
 		}
 		return Unfinished
 	})
-	req.IsRenewAck = true
-	return ss.start(now, s, req)
+	r := ss.start(now, s, req)
+	s.renewed = true
+	return r
 }
 
 // end closes a session that has no locks.
 func (ss *Sessions) end(now time.Time, s *session) *Request {
-	req := ss.ackRequest(s, queuedAck)
+	req := ss.ackRequest(s, false, queuedAck)
 	req.ShareSessionEpoch = epochClose
 	r := ss.start(now, s, req)
 	r.closing = true
 	return r
 }
 
-func (ss *Sessions) ackRequest(s *session, say func(*lock) AckType) *kmsg.ShareAcknowledgeRequest {
+func (ss *Sessions) ackRequest(s *session, renewal bool, say func(*lock) AckType) *kmsg.ShareAcknowledgeRequest {
 	req := kmsg.NewPtrShareAcknowledgeRequest()
 	req.GroupID, req.MemberID, req.ShareSessionEpoch = &ss.cfg.Group, &ss.cfg.MemberID, s.epoch
+	req.IsRenewAck = renewal
 	for _, p := range s.partitions {
 		part := kmsg.ShareAcknowledgeRequestTopicPartition{Partition: p.id.Index}
-		for _, b := range p.locks.send(p.limit, say) {
+		for _, b := range p.locks.send(*p.limitFor(renewal), say) {
 			part.AcknowledgementBatches = append(part.AcknowledgementBatches,
 				kmsg.ShareAcknowledgeRequestTopicPartitionAcknowledgementBatch{
 					FirstOffset: b.first, LastOffset: b.last, AcknowledgeTypes: []int8{int8(b.ack)},

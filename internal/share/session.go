@@ -34,6 +34,8 @@ type session struct {
 
 	// ackAt is when the queued acknowledgements go without a fetch; zero if there are none.
 	ackAt time.Time
+	// renewed is set if the latest request is a renewal.
+	renewed bool
 	// hasRecords is set if the last fetch brought some.
 	hasRecords bool
 	// lastFetch is that fetch's number among all sessions, and fetchedAt when it was sent.

@@ -84,10 +84,18 @@ type partition struct {
 	locks    locks
 	// limit, unless 0, bounds the offsets that one request acknowledges. A broker
 	// refuses them all if one is stale, so halving the limit finds that one.
-	limit int
+	// renewLimit is the same for renewals, which a group may forbid altogether.
+	limit, renewLimit int
 
 	retry   backoff.Timer
 	failure Failure
+}
+
+func (p *partition) limitFor(renewal bool) *int {
+	if renewal {
+		return &p.renewLimit
+	}
+	return &p.limit
 }
 
 // Sessions keeps one share session with each broker that leads a partition, and
