@@ -9,8 +9,8 @@ import (
 	"github.com/kloop/kloop"
 )
 
-// listener wraps the application's callbacks. A claim ends with sinkCtx, which the
-// context of a callback does not.
+// listener wraps the application's callbacks. The sink's own work in them ends with
+// sinkCtx, which the context of a callback does not.
 func (s *sink) listener(sinkCtx context.Context) kloop.Listener {
 	app := s.config.listener
 	return kloop.Listener{
@@ -37,7 +37,10 @@ func (s *sink) listener(sinkCtx context.Context) kloop.Listener {
 					return err
 				}
 			}
-			return s.followGap(ctx, gap)
+			moveCtx, cancel := context.WithCancel(ctx)
+			defer cancel()
+			defer context.AfterFunc(sinkCtx, cancel)()
+			return s.followGap(moveCtx, gap)
 		},
 	}
 }

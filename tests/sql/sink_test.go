@@ -199,6 +199,32 @@ func TestTheEndOfTheContextRollsBackAndGivesThePartitionsUp(t *testing.T) {
 	})
 }
 
+func TestTheEndOfTheContextEndsAWaitToFollowAGap(t *testing.T) {
+	if cluster.IsReal() {
+		t.Skip("needs the embedded cluster")
+	}
+	on(t, onlySQLite, 1, func(t *testing.T, e *env) {
+		pool := e.open(e.dsn)
+		pool.SetMaxOpenConns(1)
+		e.Fill(e.topic, 10)
+		ctx, cancel := context.WithCancel(e.Context())
+		defer cancel()
+		c, result := e.consumer(), make(chan error, 1)
+		go func() { result <- kloopsql.Sink(ctx, c, pool, e.dialect, []string{e.topic}, insert) }()
+		e.awaitNoLag()
+
+		held, err := pool.Conn(e.Context())
+		require.NoError(t, err)
+		defer held.Close()
+		waits := pool.Stats().WaitCount
+		e.FeignTruncation(e.topic, 6)
+		e.Await("the row's move to wait for a connection", func() bool { return pool.Stats().WaitCount > waits })
+		cancel()
+		e.Await("Sink to return", func() bool { return len(result) > 0 })
+		require.ErrorIs(t, <-result, context.Canceled)
+	})
+}
+
 func TestTheListenerHearsOfEachPartition(t *testing.T) {
 	on(t, onlySQLite, 2, func(t *testing.T, e *env) {
 		var assigned, revoked atomic.Int64
