@@ -12,6 +12,7 @@ import (
 	"math"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/kloop/kloop"
 )
@@ -138,6 +139,12 @@ func (s *sink) run(ctx context.Context, sub *kloop.Subscription) error {
 			return nil
 		case !is[transientError](err) || ctx.Err() != nil:
 			return err
+		}
+		// A record whose OnFailure has failed would come again at once. The pause stays
+		// short, because it holds up every partition.
+		select {
+		case <-time.After(firstBackoff):
+		case <-ctx.Done():
 		}
 	}
 }

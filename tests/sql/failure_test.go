@@ -222,6 +222,25 @@ func TestALockedSQLiteFileIsWaitedFor(t *testing.T) {
 	})
 }
 
+func TestAConflictInOnFailureIsTriedAgainAfterAPause(t *testing.T) {
+	on(t, onlySQLite, 1, func(t *testing.T, e *env) {
+		e.Fill(e.topic, 2)
+		var calls []time.Time
+		s := e.sink(failAt(errBoom, 1), kloopsql.WithBatch(1, 0), kloopsql.WithOnFailure(
+			func(ctx context.Context, tx *sql.Tx, rec kloop.Record, err error) error {
+				calls = append(calls, time.Now())
+				if len(calls) <= 4 {
+					return errors.New("database is locked")
+				}
+				return insertNegated(ctx, tx, rec, err)
+			}))
+		e.awaitNoLag()
+		s.stop()
+		require.Equal(t, []int64{0, -1}, e.written(0))
+		require.GreaterOrEqual(t, calls[4].Sub(calls[0]), 200*time.Millisecond)
+	})
+}
+
 func TestSkipIsRefused(t *testing.T) {
 	on(t, onlySQLite, 1, func(t *testing.T, e *env) {
 		e.Fill(e.topic, 1)
