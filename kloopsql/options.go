@@ -88,7 +88,7 @@ func WithOnFailure(decide func(ctx context.Context, tx *sql.Tx, rec kloop.Record
 
 // WithListener sets the subscription's callbacks. OnAssigned runs once the rows are
 // claimed. OnGap runs before a row follows a gap back, and its error ends Sink with
-// the row as it was.
+// the row as it was. It must not Seek, since the row would follow the gap all the same.
 func WithListener(l kloop.Listener) Option {
 	return Option{func(c *config) error {
 		c.listener = l
