@@ -84,6 +84,9 @@ func (w *Window) Fill(now time.Time, data Data, memory *Memory) uint64 {
 			w.link.batch = w.batch
 		}
 	}
+	if w.lastChunk == 0 && w.link != nil {
+		w.link.noteFirstChunk(data)
+	}
 	w.left = data.Left
 	if data.Left > 0 {
 		w.grow(now, data.Bytes)

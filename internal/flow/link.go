@@ -36,6 +36,8 @@ type Link struct {
 	queues          map[*Quota]*[priorities]queue
 	behind, unknown int // open windows, by lag
 	batch           int // the mean size of a batch in the last chunk
+	// smallBacklogs counts the partitions in a row whose first chunk was small, and was all that they had.
+	smallBacklogs int
 
 	limit int // the size of a fetch that takes about the target time
 	// took is how long the last fetch took, and latency the last small one.
@@ -102,6 +104,13 @@ func (l *Link) isNear(bytes int, took time.Duration) bool {
 		least /= 4 // or each quick reply would change the verdict
 	}
 	return (took-l.roundTrip)*nearFetchBytes/time.Duration(bytes) >= least
+}
+
+func (l *Link) noteFirstChunk(data Data) {
+	l.smallBacklogs++
+	if data.Left > 0 || data.Bytes > minTurnBytes {
+		l.smallBacklogs = 0
+	}
 }
 
 // fetchBytes is the most that one fetch should ask for.

@@ -15,6 +15,8 @@ const (
 	cutOffRatio = 16
 	// manyBatches is the size of a fetch in batches from which a cut-off one is negligible.
 	manyBatches = 32
+	// manyBacklogs is after how many small backlogs the next is taken to be small too.
+	manyBacklogs = 4
 	// maxChunks bounds the chunks that wait in one partition.
 	maxChunks = 16
 )
@@ -176,6 +178,9 @@ func (w *Window) fairBytes() int {
 // wanted is what the partition should get in its next grant.
 func (w *Window) wanted() int {
 	fair := max(w.fairBytes(), minTurnBytes)
+	if w.lastChunk == 0 && w.link.smallBacklogs >= manyBacklogs {
+		fair = minTurnBytes // so that more of them fit into one fetch
+	}
 	bytes := max(min(w.size, fair), cutOffRatio*w.cutOff)
 	if fair < w.size && w.left > 0 && w.left <= bytes/2*3 {
 		// The end is near. One fetch should reach it, and leave the rest of the room to others.
