@@ -127,6 +127,7 @@ func (d *Demand) Want(now time.Time, load Load) Want {
 		running := load.Workers - load.Idle
 		room = load.MaxInFlight - running - load.Ready - load.Waiting
 		spare = min(spare, max(load.MaxInFlight-load.Workers-load.Waiting, 0))
+		spare = min(spare, bulkFrom-1) // whole batches could pass the bound
 	}
 	return Want{Records: max(min(load.Idle+spare-load.Ready, room), 0), Spare: spare}
 }

@@ -52,8 +52,7 @@ func (l *loop) status(now time.Time) Status {
 
 // trouble says what keeps a member of the group from being ready, or "".
 func (l *loop) trouble(now time.Time, s Status) string {
-	lasting := func(f share.Failure) bool { return f.Err != nil && now.Sub(f.Since) > failingFor }
-	if f := l.group.member.Status().Failure; lasting(f) {
+	if f := l.group.member.Status().Failure; f.Err != nil && now.Sub(f.Since) > failingFor {
 		return f.Err.Error()
 	}
 	if silence := l.group.coord.Silence(now); silence > failingFor {
@@ -63,7 +62,8 @@ func (l *loop) trouble(now time.Time, s Status) string {
 		return err.Error()
 	}
 	for _, p := range s.Partitions {
-		if lasting(p.Failure) {
+		// A broker is not tried again while no worker is free, so only further errors show that one lasts.
+		if p.Failure.Latest.Sub(p.Failure.Since) > failingFor {
 			return p.Err.Error()
 		}
 	}

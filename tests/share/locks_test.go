@@ -228,3 +228,19 @@ func TestAnAcknowledgementNeverGoesToANewLeader(t *testing.T) {
 		require.Empty(t, e.remaining())
 	})
 }
+
+// No worker is free to fetch again, so nothing shows that the failure has passed.
+func TestOneFailureDuringALongJobLeavesTheConsumerReady(t *testing.T) {
+	runFake(t, 1, func(t *testing.T, e *env) {
+		e.Fill(e.topic, 1)
+		link := e.Link()
+		c := e.member(kloop.WithDialer(link.Dial))
+		require.NoError(t, c.Run(e.Context(), func(context.Context, kloop.Record) error {
+			link.DropReply(kmsg.ShareAcknowledge)
+			assert.NoError(t, pause(e.Context(), time.Minute))
+			assert.Empty(t, e.status(c).Reason)
+			_ = c.Close() // the record's lock was lost
+			return nil
+		}))
+	})
+}
