@@ -45,7 +45,11 @@ func (t *partitionTable) add(p *partition) {
 }
 
 func (t *partitionTable) remove(now time.Time, p *partition) {
-	if reached := p.lease.Snapshot(0).Reached; reached >= 0 {
+	reached := p.lease.Snapshot(0).Reached
+	if reached < 0 {
+		reached = p.commit.Done.Offset // a Seek has started a lease that never got a position
+	}
+	if reached >= 0 {
 		was := fetcher.PreviousTopic{Position: reached, Committed: p.commit.Committed.Offset}
 		t.released[p.TopicPartition] = lastPosition{was, p.commit.TopicID, p.deleted, p.lease.Owner, now}
 	}
