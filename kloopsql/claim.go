@@ -15,9 +15,8 @@ func (s *sink) listener(sinkCtx context.Context) kloop.Listener {
 	app := s.config.listener
 	return kloop.Listener{
 		OnAssigned: func(ctx context.Context, tps []kloop.TopicPartition) error {
-			claimCtx, cancel := context.WithCancel(ctx)
+			claimCtx, cancel := untilEither(ctx, sinkCtx)
 			defer cancel()
-			defer context.AfterFunc(sinkCtx, cancel)()
 			if err := s.claimAll(claimCtx, tps); err != nil || app.OnAssigned == nil {
 				return err
 			}
@@ -37,12 +36,18 @@ func (s *sink) listener(sinkCtx context.Context) kloop.Listener {
 					return err
 				}
 			}
-			moveCtx, cancel := context.WithCancel(ctx)
+			moveCtx, cancel := untilEither(ctx, sinkCtx)
 			defer cancel()
-			defer context.AfterFunc(sinkCtx, cancel)()
 			return s.followGap(moveCtx, gap)
 		},
 	}
+}
+
+// untilEither returns ctx, but ending with other too.
+func untilEither(ctx, other context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(ctx)
+	stop := context.AfterFunc(other, cancel)
+	return ctx, func() { stop(); cancel() }
 }
 
 // claimAll claims partitions that the group has just assigned.
