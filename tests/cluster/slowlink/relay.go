@@ -37,8 +37,8 @@ func (n *Network) relay(addr string, client, broker net.Conn) {
 	pumps.Wait()
 }
 
-// send cuts what it reads into packets. It keeps one packet waiting for the link
-// at most, so that connections take turns.
+// send cuts what it reads into packets. It keeps one packet waiting for the link,
+// or the shape's Queue, so that connections take turns.
 func (n *Network) send(ctx context.Context, addr string, from net.Conn, to chan<- packet, schedule func(size int) (start, arrival time.Time)) {
 	buf := make([]byte, Shape{}.packetBytes())
 	for {
@@ -50,7 +50,7 @@ func (n *Network) send(ctx context.Context, addr string, from net.Conn, to chan<
 		case <-ctx.Done():
 			return
 		}
-		if size == 0 || !sleepUntil(ctx, start) {
+		if size == 0 || !sleepUntil(ctx, start.Add(-n.shapeOf(addr).Queue)) {
 			return
 		}
 	}

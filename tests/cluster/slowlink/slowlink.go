@@ -29,6 +29,9 @@ type Shape struct {
 	RoundTrip time.Duration
 	// Rate is the bandwidth from the broker, in bytes a second. Zero is no limit.
 	Rate int
+	// Queue is how long a connection's next packet may wait for the link. In real time a
+	// few milliseconds keep the link busy although timers are late.
+	Queue time.Duration
 }
 
 // packetBytes is what the link carries in 10 ms, between an Ethernet frame and 64 KiB.
