@@ -34,8 +34,8 @@ func TestNoTargetIsMetWithoutFigures(t *testing.T) {
 
 func TestRatiosAreOfMedians(t *testing.T) {
 	const target = "CPU, 100B: kloop ÷ franz"
-	assert.True(t, verdictOn(t, compare(cpuNanos, series{49, 900, 10}, series{100}), target).met)
-	assert.False(t, verdictOn(t, compare(cpuNanos, series{51, 52, 10}, series{100}), target).met)
+	assert.True(t, verdictOn(t, compare(cpuNanos, series{32, 900, 10}, series{100}), target).met)
+	assert.False(t, verdictOn(t, compare(cpuNanos, series{34, 35, 10}, series{100}), target).met)
 }
 
 func TestBehindMeansBeyondTheNoise(t *testing.T) {
@@ -72,8 +72,6 @@ func TestThePageShowsTheSavedResults(t *testing.T) {
 	require.NoError(t, err)
 	chart, err := os.ReadFile(pageChart)
 	require.NoError(t, err)
-	for _, section := range []string{r.setting(), r.targets(), r.tables()} {
-		assert.Contains(t, string(doc), section)
-	}
+	assert.Equal(t, r.page(), string(doc))
 	assert.Equal(t, r.chart(), string(chart))
 }

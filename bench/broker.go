@@ -65,23 +65,27 @@ func (k kafka) open(_ context.Context, tls bool) (job.Spec, func(), error) {
 func (b *bench) startKafka(ctx context.Context) (k kafka, stop func(), err error) {
 	if given := os.Getenv("KAFKA_BROKERS"); given != "" {
 		k.plain, _, _ = strings.Cut(given, ",")
-		k.version = os.Getenv("KAFKA_VERSION")
+		k.version, b.classpath = os.Getenv("KAFKA_VERSION"), os.Getenv("KAFKA_CLASSPATH")
 		return k, func() {}, nil
 	}
-	cmd := exec.CommandContext(ctx, "../tests/with-kafka", "--listener", "SSL",
+	p, err := withKafka(ctx, "$KAFKA_VERSION $KAFKA_BROKERS $KAFKA_BROKERS_SSL $KAFKA_CLASSPATH", "--listener", "SSL",
 		"--set", "ssl.keystore.type=PEM", "--set", "ssl.keystore.location="+b.keyFile,
-		"--set", fmt.Sprintf("group.consumer.heartbeat.interval.ms=%d", b.plan.heartbeat.Milliseconds()),
-		"sh", "-c", `echo "$KAFKA_VERSION $KAFKA_BROKERS $KAFKA_BROKERS_SSL"; cat`)
-	cmd.Env = append(os.Environ(), "KAFKA_JVM_OPTS=-XX:TieredStopAtLevel=4 -Xms1g -Xmx1g "+os.Getenv("KAFKA_JVM_OPTS"))
-	p, err := spawn(cmd)
+		"--set", fmt.Sprintf("group.consumer.heartbeat.interval.ms=%d", b.plan.heartbeat.Milliseconds()))
 	if err != nil {
 		return k, nil, err
 	}
-	if _, err := fmt.Fscanln(p.stdout, &k.version, &k.plain, &k.tls); err != nil {
+	if _, err := fmt.Fscanln(p.stdout, &k.version, &k.plain, &k.tls, &b.classpath); err != nil {
 		return k, nil, p.failure(fmt.Errorf("start Kafka: %w", err))
 	}
 	k.caFile = b.keyFile
 	return k, p.stop, nil
+}
+
+// withKafka starts a cluster. Once that is ready, the process prints the variables on one line.
+func withKafka(ctx context.Context, variables string, options ...string) (*process, error) {
+	cmd := exec.CommandContext(ctx, "../tests/with-kafka", append(options, "sh", "-c", `echo "`+variables+`"; cat`)...)
+	cmd.Env = append(os.Environ(), "KAFKA_JVM_OPTS=-XX:TieredStopAtLevel=4 -Xms1g -Xmx1g "+os.Getenv("KAFKA_JVM_OPTS"))
+	return spawn(cmd)
 }
 
 // writeKey writes a new key and a self-signed certificate for loopback.

@@ -10,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/snappy/xerial"
 	"github.com/klauspost/compress/zstd"
 	"github.com/pierrec/lz4/v4"
@@ -150,6 +151,12 @@ func (w *writer) seal(records []byte, n int) ([]byte, error) {
 
 func (w *writer) compress(records []byte) (_ []byte, err error) {
 	switch w.codec {
+	case gzipCodec:
+		var out bytes.Buffer
+		packer := gzip.NewWriter(&out)
+		_, err = packer.Write(records)
+		err = errors.Join(err, packer.Close())
+		return out.Bytes(), err
 	case snappyCodec:
 		return xerial.Encode(nil, records), nil
 	case lz4Codec:

@@ -5,7 +5,7 @@
 //	go run . -quick  # a short check that it all works
 //
 // It fails if a client fails or reads the wrong records, but not for a missed
-// target. docs/performance.md describes the method.
+// target. README.md describes the method.
 package main
 
 import (
@@ -17,6 +17,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -32,16 +33,18 @@ type plan struct {
 	trials              int           // of a handover or a close
 	heartbeat           time.Duration
 	level               time.Duration // for which a stalled reader's heap must not grow
+	linkFor             time.Duration // after which a read over real links is cut short
+	javaWarmUp          time.Duration
 }
 
 var (
 	fullPlan = plan{
 		shrink: 1, rounds: 4, delayRounds: 4, readFor: 200 * time.Millisecond, probes: 250,
-		trials: 11, heartbeat: 5 * time.Second, level: time.Second,
+		trials: 11, heartbeat: 5 * time.Second, level: time.Second, linkFor: 6 * time.Second, javaWarmUp: 4 * time.Second,
 	}
 	quickPlan = plan{
 		shrink: 50, rounds: 1, delayRounds: 1, probes: 10,
-		trials: 2, heartbeat: 500 * time.Millisecond, level: 200 * time.Millisecond,
+		trials: 2, heartbeat: 500 * time.Millisecond, level: 200 * time.Millisecond, linkFor: 2 * time.Second,
 	}
 )
 
@@ -57,6 +60,8 @@ type bench struct {
 	plan              plan
 	brokers, subjects []string
 	clients           []client
+	cases             *regexp.Regexp
+	classpath         string // Kafka's jars; empty on kfake
 	profile           bool
 	out, bin, keyFile string
 }
@@ -73,26 +78,28 @@ func main() {
 }
 
 func command(ctx context.Context) error {
-	var subjectNames, clientNames []string
-	for _, w := range workloads {
-		subjectNames = append(subjectNames, w.name)
-	}
+	var clientNames []string
+	subjectNames := names(workloads)
 	for _, s := range scenarios {
 		subjectNames = append(subjectNames, s.name)
 	}
 	for _, c := range clients {
 		clientNames = append(clientNames, c.name)
 	}
-	b := &bench{plan: fullPlan}
+	b := &bench{plan: fullPlan, cases: regexp.MustCompile("")}
 	brokers := choose("brokers", []string{"kfake", "kafka"}, "; kafka is KAFKA_BROKERS if that is set, or else is started")
 	subjects := choose("workloads", subjectNames, "")
 	chosen := choose("clients", clientNames, "")
+	flag.Func("cases", "a `regexp` for the names of the link cases (default all)", func(expr string) (err error) {
+		b.cases, err = regexp.Compile(expr)
+		return err
+	})
 	quick := flag.Bool("quick", false, "a short check, on kfake unless -brokers is given; its figures mean nothing")
 	rounds := flag.Int("rounds", fullPlan.rounds, "rounds of reading each workload")
 	delayRounds := flag.Int("delay-rounds", fullPlan.delayRounds, "rounds of measuring each workload's delay")
 	trials := flag.Int("trials", fullPlan.trials, "trials of a handover and of a close")
 	readFor := flag.Duration("time", fullPlan.readFor, "a client reads its topic again until this much time has passed")
-	saved := flag.String("publish", "", "measure nothing, but put this results `file` into docs/performance.md")
+	saved := flag.String("publish", "", "measure nothing, but put this results `file` into RESULTS.md and the manual's chart")
 	flag.BoolVar(&b.profile, "profile", false, "write a CPU profile of each client's last round to the output directory")
 	flag.StringVar(&b.out, "out", "out", "the `directory` for results, tables, the chart and the programs")
 	flag.Parse()
@@ -148,9 +155,11 @@ func choose(name string, names []string, note string) *[]string {
 	return &picked
 }
 
-// among returns those of some clients that were chosen.
+// among returns those of some clients that were chosen and can run.
 func (b *bench) among(some ...client) []client {
-	return slices.DeleteFunc(some, func(c client) bool { return !slices.Contains(b.clients, c) })
+	return slices.DeleteFunc(slices.Clone(some), func(c client) bool {
+		return !slices.Contains(b.clients, c) || c.program == java.program && b.classpath == ""
+	})
 }
 
 func (b *bench) all(ctx context.Context) (err error) {
@@ -181,6 +190,7 @@ func (b *bench) all(ctx context.Context) (err error) {
 // on measures all that was chosen on one broker. A failure does not stop the rest.
 func (b *bench) on(ctx context.Context, name string, r *results) (failures error) {
 	var on broker = fake{b}
+	b.classpath = ""
 	f := &figures{Broker: "kfake", Samples: map[string]series{}}
 	if name == "kafka" {
 		k, stop, err := b.startKafka(ctx)

@@ -7,11 +7,10 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
-	"strings"
 )
 
 const (
-	page      = "../docs/performance.md"
+	page      = "RESULTS.md"
 	pageChart = "../docs/performance.svg"
 	pageData  = "results.json"
 )
@@ -19,9 +18,11 @@ const (
 // numberList matches the space that indenting puts around the numbers in a list.
 var numberList = regexp.MustCompile(`\n\s+([-0-9])|([0-9])\n\s+(\])`)
 
-func (r *results) report() string {
-	return r.setting() + r.tables() + "### Targets\n\n" + r.targets()
+func (r *results) page() string {
+	return "# Benchmark results\n\n[README.md](README.md) explains the names and the method.\n" + r.setting() + r.tables()
 }
+
+func (r *results) report() string { return r.page() + "## Targets\n\n" + r.targets() }
 
 func (r *results) write(file string) error {
 	data, err := json.MarshalIndent(r, "", " ")
@@ -59,21 +60,7 @@ func publish(file string) error {
 	if err != nil {
 		return err
 	}
-	old, err := os.ReadFile(page)
-	if err != nil {
-		return err
-	}
-	doc := string(old)
-	for name, content := range map[string]string{"setting": r.setting(), "targets": r.targets(), "tables": r.tables()} {
-		begin, end := "<!-- "+name+" -->\n", "<!-- end of "+name+" -->"
-		head, rest, _ := strings.Cut(doc, begin)
-		_, tail, ok := strings.Cut(rest, end)
-		if !ok {
-			return fmt.Errorf("%s has no section from %q to %q", page, begin, end)
-		}
-		doc = head + begin + "\n" + content + end + tail
-	}
-	return errors.Join(writeFile(page, doc), writeFile(pageChart, r.chart()), r.write(pageData))
+	return errors.Join(writeFile(page, r.page()), writeFile(pageChart, r.chart()), r.write(pageData))
 }
 
 func writeFile(name, content string) error { return os.WriteFile(name, []byte(content), 0o644) }

@@ -56,9 +56,9 @@ func (p *process) failure(err error) error {
 // build compiles the broker and the clients' programs. Each has its own binary,
 // so that none carries another's start-up work or cgo.
 func (b *bench) build(ctx context.Context) error {
-	packages := []string{"./kfake"}
+	packages := []string{"./kfake", "./links"}
 	for _, c := range b.clients {
-		if dir := "./clients/" + c.program; !slices.Contains(packages, dir) {
+		if dir := "./clients/" + c.program; c.program != java.program && !slices.Contains(packages, dir) {
 			packages = append(packages, dir)
 		}
 	}
@@ -78,7 +78,11 @@ type worker struct {
 }
 
 func (b *bench) hire(ctx context.Context, c client) (*worker, error) {
-	p, err := spawn(exec.CommandContext(ctx, filepath.Join(b.bin, c.program)))
+	cmd := exec.CommandContext(ctx, filepath.Join(b.bin, c.program))
+	if c.program == java.program {
+		cmd = exec.CommandContext(ctx, "java", "-Xmx1g", "-XX:-UsePerfData", "-cp", b.classpath, "clients/java/Client.java")
+	}
+	p, err := spawn(cmd)
 	if err != nil {
 		return nil, err
 	}
@@ -119,13 +123,13 @@ func (w *worker) read(t *topic, spec job.Spec, ready func() error) (job.Result, 
 }
 
 // run is do in a process of its own.
-func (b *bench) run(ctx context.Context, c client, spec job.Spec) (job.Result, error) {
+func (b *bench) run(ctx context.Context, c client, spec job.Spec, ready func() error) (job.Result, error) {
 	w, err := b.hire(ctx, c)
 	if err != nil {
 		return job.Result{}, err
 	}
 	defer w.stop()
-	return w.do(spec, nil)
+	return w.do(spec, ready)
 }
 
 // read is [worker.read] in a process of its own.

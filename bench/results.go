@@ -36,6 +36,11 @@ const (
 	idleMicros  metric = "cpu_us_per_s"
 	heapMiB     metric = "live_heap_mib"
 	batchMiB    metric = "decompressed_batch_mib"
+	fromFetch   metric = "mb_per_s_from_first_fetch"
+	fromRecord  metric = "mb_per_s_from_first_record"
+	fetchedPart metric = "fetched_per_delivered"
+	probeMillis metric = "quiet_delay_ms"
+	missing     metric = "missing_probes"
 )
 
 // results is all that a run measured. Tables, verdicts and the chart come from it.
@@ -66,6 +71,11 @@ func (f *figures) add(subject, client string, m metric, value float64) {
 
 func (f *figures) get(subject string, c client, m metric) series {
 	return f.Samples[subject+"/"+c.name+"/"+string(m)]
+}
+
+// having returns the clients that have a figure.
+func (f *figures) having(subject string, m metric) []client {
+	return slices.DeleteFunc(slices.Clone(clients), func(c client) bool { return len(f.get(subject, c, m)) == 0 })
 }
 
 // series is the samples of one figure. Its statistics are NaN if it is empty.
@@ -121,5 +131,6 @@ func (b *bench) peerVersions() (versions []string) {
 			}
 		}
 	}
+	slices.Sort(versions)
 	return slices.Compact(versions)
 }

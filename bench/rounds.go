@@ -24,13 +24,18 @@ func (b *bench) measure(ctx context.Context, on broker, w workload, out *figures
 	if err := t.fill(ctx, t.records/t.partitions); err != nil {
 		return err
 	}
-	if err := b.rounds(ctx, b.clients, []*topic{t}, out); err != nil {
+	readers := b.among(mainClients...)
+	if _, real := on.(kafka); real && w.everyClient {
+		readers = b.among(clients...)
+	}
+	if err := b.rounds(ctx, readers, []*topic{t}, out); err != nil || !w.delay {
 		return err
 	}
 	t.stamp = true
 	for range b.plan.delayRounds {
-		for _, c := range shuffled(b.clients) {
-			if c == floor {
+		for _, c := range shuffled(readers) {
+			// Each round is a new process, in which Java would not be warm.
+			if c == floor || c.program == java.program {
 				continue
 			}
 			if err := b.delay(ctx, c, t, out); err != nil {
@@ -68,6 +73,13 @@ func (b *bench) rounds(ctx context.Context, readers []client, topics []*topic, o
 			if _, err := w.read(t, spec, nil); err != nil {
 				return err
 			}
+			if c.program == java.program {
+				spec = t.job(job.Backlog)
+				spec.Duration = b.plan.javaWarmUp
+				if _, err := w.read(t, spec, nil); err != nil {
+					return err
+				}
+			}
 			turns = append(turns, turn{w, t})
 		}
 	}
@@ -94,7 +106,9 @@ func (b *bench) backlog(c *worker, t *topic, out *figures) error {
 	records := float64(res.Passes[0].Records) * float64(len(res.Passes))
 	out.add(t.name, c.name, cpuNanos, float64(res.CPU)/records)
 	out.add(t.name, c.name, perSecond, records/res.Wall.Seconds())
-	out.add(t.name, c.name, allocs, float64(res.Allocs)/records)
+	if c.program != java.program {
+		out.add(t.name, c.name, allocs, float64(res.Allocs)/records)
+	}
 	out.add(t.name, c.name, peakMiB, float64(res.PeakRSS)/mib)
 	out.add(t.name, c.name, goroutines, float64(res.Goroutines))
 	return nil
@@ -103,10 +117,11 @@ func (b *bench) backlog(c *worker, t *topic, out *figures) error {
 // delay writes single records, to one partition after another, while a client
 // that has caught up waits for them.
 func (b *bench) delay(ctx context.Context, c client, t *topic, out *figures) error {
-	if err := t.empty(ctx); err != nil {
+	if err := t.empty(ctx, 0); err != nil {
 		return err
 	}
-	if err := t.writeAll(ctx, func(p int) ([]byte, error) { return t.batch(p, 1) }); err != nil {
+	t.forget()
+	if err := t.writeFirst(ctx, t.partitions, func(p int) ([]byte, error) { return t.batch(p, 1) }); err != nil {
 		return err
 	}
 	spec := t.job(job.Delay)
@@ -119,12 +134,7 @@ func (b *bench) delay(ctx context.Context, c client, t *topic, out *figures) err
 		defer tick.Stop()
 		for i := range b.plan.probes {
 			<-tick.C
-			p := i % t.partitions
-			batch, err := t.batch(p, 1)
-			if err == nil {
-				err = t.write(ctx, map[int32][]byte{int32(p): batch})
-			}
-			if err != nil {
+			if err := t.writeOne(ctx, i%t.partitions); err != nil {
 				return err
 			}
 		}

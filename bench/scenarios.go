@@ -25,6 +25,7 @@ var scenarios = []scenario{
 	{"handover", (*bench).handover, false},
 	{"close", (*bench).closing, false},
 	{"idle", (*bench).idle, false},
+	{"links", (*bench).links, false},
 	{"stall", (*bench).stall, true},
 	{"growth", (*bench).growth, true},
 }
@@ -75,7 +76,7 @@ func (b *bench) handover(ctx context.Context, on broker, out *figures) error {
 					}
 				}
 			}
-			res, err := b.run(ctx, c, spec)
+			res, err := b.run(ctx, c, spec, nil)
 			if err != nil {
 				return fmt.Errorf("%s: %w", protocol, err)
 			}
@@ -151,10 +152,7 @@ func (b *bench) idle(ctx context.Context, on broker, out *figures) error {
 		return err
 	}
 	defer t.close()
-	idlers := b.among(kloop, franz)
-	if len(b.among(franz)) > 0 {
-		idlers = append(idlers, franzOwn)
-	}
+	idlers := b.among(kloop, franz, franzTuned)
 	all, ctx := errgroup.WithContext(ctx)
 	for range b.plan.rounds {
 		for _, c := range shuffled(idlers) {
@@ -195,14 +193,14 @@ func (b *bench) stallOn(ctx context.Context, on broker, w workload, out *figures
 		return err
 	}
 	for size := 0; size < 2*budget/b.plan.shrink; size += len(batch) * w.partitions {
-		if err := t.writeAll(ctx, func(int) ([]byte, error) { return batch, nil }); err != nil {
+		if err := t.writeFirst(ctx, t.partitions, func(int) ([]byte, error) { return batch, nil }); err != nil {
 			return err
 		}
 	}
 	for _, c := range b.among(kloop, kloopReuse) {
 		spec := t.job(job.Stall)
 		spec.Duration = b.plan.level
-		res, err := b.run(ctx, c, spec)
+		res, err := b.run(ctx, c, spec, nil)
 		if err != nil {
 			return fmt.Errorf("%s: %w", w.name, err)
 		}

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/kloop/kloop/bench/internal/job"
+	"github.com/kloop/kloop/bench/internal/link"
 )
 
 // number gives about three significant digits.
@@ -82,7 +83,10 @@ func (r *results) tables() string {
 	var b strings.Builder
 	for _, f := range r.Brokers {
 		median := func(s series) string { return number(s.median()) }
-		fmt.Fprintf(&b, "### On %s\n\n", f.Broker)
+		fmt.Fprintf(&b, "## On %s\n\n", f.Broker)
+		b.WriteString(f.byCase("Over links: MB/s from the first fetch", fromFetch))
+		b.WriteString(f.byCase("Over links: bytes fetched for each one delivered", fetchedPart))
+		b.WriteString(f.byCase("Over links: a quiet partition's longest delay, ms", probeMillis))
 		b.WriteString(f.byWorkload("Client CPU for each record, ns", cpuNanos, series.String))
 		b.WriteString(f.byWorkload("Records a second", perSecond, series.String))
 		b.WriteString(f.byWorkload("Go allocations for each record", allocs, median))
@@ -90,36 +94,58 @@ func (r *results) tables() string {
 		b.WriteString(f.byWorkload("Median delay from produce to delivery, ms", delayP50, series.String))
 		b.WriteString(f.byWorkload("p99 delay from produce to delivery, ms", delayP99, series.String))
 		b.WriteString(f.others())
+		b.WriteString(f.stalls())
 	}
 	return b.String()
 }
 
-func (f *figures) byWorkload(title string, m metric, show func(series) string) string {
-	present := slices.DeleteFunc(slices.Clone(clients), func(c client) bool {
-		return !slices.ContainsFunc(workloads, func(w workload) bool { return len(f.get(w.name, c, m)) > 0 })
-	})
-	columns := []string{""}
-	for _, c := range present {
-		columns = append(columns, c.name)
-	}
+// grid is a table with a row for each client and a column for each subject, of those
+// that have the figure.
+func (f *figures) grid(title string, subjects []string, m metric, show func(subject string, c client) string) string {
+	subjects = slices.DeleteFunc(subjects, func(subject string) bool { return len(f.having(subject, m)) == 0 })
 	var rows [][]string
-	for _, w := range workloads {
-		row, samples := []string{w.name}, 0
-		for _, c := range present {
-			s := f.get(w.name, c, m)
-			row, samples = append(row, show(s)), samples+len(s)
+	for _, c := range clients {
+		row, samples := []string{c.name}, 0
+		for _, subject := range subjects {
+			row, samples = append(row, show(subject, c)), samples+len(f.get(subject, c, m))
 		}
 		if samples > 0 {
 			rows = append(rows, row)
 		}
 	}
-	return table("**"+title+"**", columns, rows)
+	return table("**"+title+"**", append([]string{""}, subjects...), rows)
+}
+
+func (f *figures) byWorkload(title string, m metric, show func(series) string) string {
+	return f.grid(title, names(workloads), m, func(subject string, c client) string { return show(f.get(subject, c, m)) })
+}
+
+func (f *figures) byCase(title string, m metric) string {
+	var subjects []string
+	for _, c := range link.Cases {
+		subjects = append(subjects, c.String())
+	}
+	return f.grid(title, subjects, m, func(subject string, c client) string { return f.label(subject, c, m) })
+}
+
+// label is a figure's median. A delay that had not ended when the read did is marked.
+func (f *figures) label(subject string, c client, m metric) string {
+	text := number(f.get(subject, c, m).median())
+	if f.get(subject, c, missing).max() > 0 {
+		return "over " + text
+	}
+	return text
+}
+
+func (f *figures) stalls() string {
+	return f.grid("Live heap behind a stalled reader, MiB", names(stalls), heapMiB,
+		func(subject string, c client) string { return f.label(subject, c, heapMiB) })
 }
 
 func (f *figures) others() string {
 	var rows [][]string
 	row := func(title, subject string, m metric) {
-		for _, c := range []client{kloop, franz, franzOwn} {
+		for _, c := range []client{kloop, franz, franzTuned} {
 			if s := f.get(subject, c, m); len(s) > 0 {
 				rows = append(rows, []string{title, c.name, number(s.median()), number(s.min()), number(s.max()), fmt.Sprint(len(s))})
 			}

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/kloop/kloop/bench/internal/job"
+	"github.com/kloop/kloop/bench/internal/link"
 )
 
 const (
@@ -40,9 +41,9 @@ func (f *figures) verdicts() []verdict {
 		return f.ratio("CPU, "+workload, workload, c, other, cpuNanos, limit)
 	}
 	all := []verdict{
-		cpu("100B", kloop, franz, 0.5), cpu("1KB", kloop, franz, 0.7), cpu("zstd", kloop, franz, 0.7),
-		cpu("100B", kloopReuse, franzPools, 0.5),
-		cpu("100B", kloopReuse, floor, 2), cpu("1KB", kloopReuse, floor, 1.3), cpu("zstd", kloopReuse, floor, 1.3),
+		cpu("100B", kloop, franz, 0.33), cpu("1KB", kloop, franz, 0.7), cpu("zstd", kloop, franz, 0.7),
+		cpu("100B", kloopReuse, franzTuned, 0.5),
+		cpu("100B", kloopReuse, floor, 1.4), cpu("1KB", kloopReuse, floor, 1.3), cpu("zstd", kloopReuse, floor, 1.3),
 	}
 	for _, workload := range []string{"100B", "headers"} {
 		n := f.get(workload, kloopReuse, allocs).median()
@@ -51,7 +52,9 @@ func (f *figures) verdicts() []verdict {
 	}
 	all = append(all,
 		f.behindNone("CPU", cpuNanos), f.behindNone("throughput", perSecond), f.behindNone("p99 delay", delayP99),
-		cpu("100B", kloopRun, franz, 1),
+		cpu("100B", kloopRun, franz, 1), cpu("100B", dropIn, sarama, 0.7), cpu("100B", dropInPartitions, saramaPartitions, 0.7),
+		f.ratio("p99 delay, 1000-part", "1000-part", kloop, franz, delayP99, 1),
+		f.ratio("Records a second, 100KB", "100KB", franz, kloop, perSecond, 1),
 		f.ratio("Handover, ms", string(job.KIP848), kloop, franz, gapMillis, 0.25),
 		f.noPause(job.KIP848), f.noPause(job.Cooperative))
 
@@ -63,11 +66,28 @@ func (f *figures) verdicts() []verdict {
 		limit := float64(budget*3/2+w.partitions*partitionBytes)/mib + f.get(w.name, kloop, batchMiB).max()
 		all = append(all, atMost("Live heap, "+w.name, heap, limit, "%s MiB (limit %s)", number(heap), number(limit)))
 	}
+	for _, c := range link.Cases {
+		all = append(all, f.overLinks(c)...)
+	}
 	few, many := f.get(growthBase.name, kloop, goroutines).median(), f.get(growthPartitions.name, kloop, goroutines).median()
 	return append(all,
 		f.growth("partitions", growthPartitions), f.growth("records", growthRecords),
 		atMost("Goroutines: no more at 10,000 partitions than at 1,000", many, few, "%.0f and %.0f", many, few),
-		f.ratio("Idle CPU, µs a second", "idle", kloop, franz, idleMicros, 1))
+		f.ratio("Idle CPU, µs a second", "idle", kloop, franzTuned, idleMicros, 1))
+}
+
+func (f *figures) overLinks(c link.Case) []verdict {
+	name := c.String()
+	worst := func(m metric) float64 { return max(f.get(name, kloop, m).max(), f.get(name, kloopRun, m).max()) }
+	if c.Quiet {
+		return []verdict{atMost(name+": quiet partition within 100 ms", worst(probeMillis), 100, "%s ms", number(worst(probeMillis)))}
+	}
+	part := f.get(name, kloop, fromRecord).median() / c.Limit()
+	return []verdict{
+		atMost(fmt.Sprintf("%s: %g of the limit, from the first record", name, c.Target), c.Target, part, "%.2f", part),
+		f.ratio(name+", MB/s from the first fetch", name, franz, kloop, fromFetch, 1.05),
+		atMost(name+": fetched ÷ delivered ≤ 1.1", worst(fetchedPart), 1.1, "%.2f", worst(fetchedPart)),
+	}
 }
 
 // behindNone compares kloop, with and without reuse, to every peer on every workload.

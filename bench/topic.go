@@ -21,14 +21,15 @@ const (
 	produceBytes       = 4 << 20
 )
 
-// topic is a workload on a broker. All of its partitions are on one node.
+// topic is a workload on a broker.
 type topic struct {
 	*writer
-	spec   job.Spec
-	id     [16]byte
-	admin  *kgo.Client
-	leader *kgo.Broker
-	stop   func()
+	spec  job.Spec
+	id    [16]byte
+	admin *kgo.Client
+	// leaders has the nodes, which get the partitions in turn.
+	leaders []*kgo.Broker
+	stop    func()
 }
 
 // newTopic makes an empty topic, which must be closed.
@@ -58,15 +59,19 @@ func (t *topic) create(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if len(meta.Brokers) == 0 {
-		return errors.New("the cluster lists no broker")
+	count := max(t.brokers, 1)
+	if len(meta.Brokers) < count {
+		return fmt.Errorf("the cluster lists %d brokers, and %d are needed", len(meta.Brokers), count)
 	}
-	node := meta.Brokers[0]
-	t.leader, t.spec.Broker = t.admin.Broker(int(node.NodeID)), net.JoinHostPort(node.Host, strconv.Itoa(int(node.Port)))
+	nodes := meta.Brokers[:count]
+	for _, node := range nodes {
+		t.leaders = append(t.leaders, t.admin.Broker(int(node.NodeID)))
+	}
+	t.spec.Broker = net.JoinHostPort(nodes[0].Host, strconv.Itoa(int(nodes[0].Port)))
 	want := kmsg.CreateTopicsRequestTopic{Topic: t.spec.Topic, NumPartitions: -1, ReplicationFactor: -1}
 	for p := range int32(t.partitions) {
 		want.ReplicaAssignment = append(want.ReplicaAssignment,
-			kmsg.CreateTopicsRequestTopicReplicaAssignment{Partition: p, Replicas: []int32{node.NodeID}})
+			kmsg.CreateTopicsRequestTopicReplicaAssignment{Partition: p, Replicas: []int32{nodes[int(p)%count].NodeID}})
 	}
 	req := kmsg.CreateTopicsRequest{Topics: []kmsg.CreateTopicsRequestTopic{want}, TimeoutMillis: adminTimeoutMillis}
 	resp, err := req.RequestWith(ctx, t.admin)
@@ -91,9 +96,14 @@ func (t *topic) close() {
 
 // fill writes each records to every partition. They must be of one length.
 func (t *topic) fill(ctx context.Context, each int) error {
+	return t.fillFirst(ctx, t.partitions, each)
+}
+
+// fillFirst is fill for the first n partitions.
+func (t *topic) fillFirst(ctx context.Context, n, each int) error {
 	end := t.next[0] + int64(each)
 	for t.next[0] < end {
-		err := t.writeAll(ctx, func(p int) ([]byte, error) { return t.batch(p, int(end-t.next[p])) })
+		err := t.writeFirst(ctx, n, func(p int) ([]byte, error) { return t.batch(p, int(end-t.next[p])) })
 		if err != nil {
 			return err
 		}
@@ -101,15 +111,24 @@ func (t *topic) fill(ctx context.Context, each int) error {
 	return nil
 }
 
-// writeAll writes one batch to every partition.
-func (t *topic) writeAll(ctx context.Context, batch func(partition int) ([]byte, error)) error {
+// writeOne writes one record to a partition.
+func (t *topic) writeOne(ctx context.Context, partition int) error {
+	batch, err := t.batch(partition, 1)
+	if err != nil {
+		return err
+	}
+	return t.write(ctx, map[int32][]byte{int32(partition): batch})
+}
+
+// writeFirst writes one batch to each of the first n partitions.
+func (t *topic) writeFirst(ctx context.Context, n int, batch func(partition int) ([]byte, error)) error {
 	batches, size := map[int32][]byte{}, 0
-	for p := range t.partitions {
+	for p := range n {
 		b, err := batch(p)
 		if err != nil {
 			return err
 		}
-		if batches[int32(p)], size = b, size+len(b); size >= produceBytes || p == t.partitions-1 {
+		if batches[int32(p)], size = b, size+len(b); size >= produceBytes || p == n-1 {
 			if err := t.write(ctx, batches); err != nil {
 				return err
 			}
@@ -121,37 +140,54 @@ func (t *topic) writeAll(ctx context.Context, batch func(partition int) ([]byte,
 
 // write empties batches into their partitions. It waits for new ones to have a leader.
 func (t *topic) write(ctx context.Context, batches map[int32][]byte) error {
+	for node := range t.leaders {
+		if err := t.writeTo(ctx, node, batches); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// writeTo is write for the partitions of one node.
+func (t *topic) writeTo(ctx context.Context, node int, batches map[int32][]byte) error {
 	for deadline := time.Now().Add(time.Minute); ; time.Sleep(50 * time.Millisecond) {
 		to := kmsg.ProduceRequestTopic{Topic: t.spec.Topic, TopicID: t.id}
 		for p, b := range batches {
-			to.Partitions = append(to.Partitions, kmsg.ProduceRequestTopicPartition{Partition: p, Records: b})
+			if int(p)%len(t.leaders) == node {
+				to.Partitions = append(to.Partitions, kmsg.ProduceRequestTopicPartition{Partition: p, Records: b})
+			}
+		}
+		if len(to.Partitions) == 0 {
+			return nil
 		}
 		req := kmsg.ProduceRequest{Acks: -1, TimeoutMillis: adminTimeoutMillis, Topics: []kmsg.ProduceRequestTopic{to}}
-		resp, err := req.RequestWith(ctx, t.leader)
+		resp, err := req.RequestWith(ctx, t.leaders[node])
 		if err != nil {
 			return fmt.Errorf("produce: %w", err)
 		}
+		failed := len(to.Partitions)
 		for _, p := range resp.Topics[0].Partitions {
 			if err := kerr.ErrorForCode(p.ErrorCode); err == nil {
 				delete(batches, p.Partition)
+				failed--
 			} else if !kerr.IsRetriable(err) || time.Now().After(deadline) {
 				return fmt.Errorf("produce to partition %d: %w", p.Partition, err)
 			}
 		}
-		if len(batches) == 0 {
+		if failed == 0 {
 			return nil
 		}
 	}
 }
 
-// empty deletes every record.
-func (t *topic) empty(ctx context.Context) error {
+// empty deletes every record of the partitions from first on, which must be on one node.
+func (t *topic) empty(ctx context.Context, first int) error {
 	from := kmsg.DeleteRecordsRequestTopic{Topic: t.spec.Topic}
-	for p, offset := range t.next {
-		from.Partitions = append(from.Partitions, kmsg.DeleteRecordsRequestTopicPartition{Partition: int32(p), Offset: offset})
+	for p := first; p < t.partitions; p++ {
+		from.Partitions = append(from.Partitions, kmsg.DeleteRecordsRequestTopicPartition{Partition: int32(p), Offset: t.next[p]})
 	}
 	req := kmsg.DeleteRecordsRequest{Topics: []kmsg.DeleteRecordsRequestTopic{from}, TimeoutMillis: adminTimeoutMillis}
-	resp, err := req.RequestWith(ctx, t.leader)
+	resp, err := req.RequestWith(ctx, t.leaders[first%len(t.leaders)])
 	if err != nil {
 		return err
 	}
@@ -160,7 +196,6 @@ func (t *topic) empty(ctx context.Context) error {
 			return fmt.Errorf("delete records: %w", err)
 		}
 	}
-	t.forget()
 	return nil
 }
 
@@ -172,7 +207,7 @@ func (t *topic) setHeartbeat(ctx context.Context, group string, interval time.Du
 			Name: "consumer.heartbeat.interval.ms", Value: kmsg.StringPtr(strconv.FormatInt(interval.Milliseconds(), 10)),
 		}},
 	}}}
-	resp, err := req.RequestWith(ctx, t.leader)
+	resp, err := req.RequestWith(ctx, t.leaders[0])
 	if err != nil {
 		return err
 	}
@@ -183,6 +218,7 @@ func (t *topic) setHeartbeat(ctx context.Context, group string, interval time.Du
 func (t *topic) job(mode job.Mode) job.Spec {
 	spec := t.spec
 	spec.Mode, spec.Group, spec.Counts = mode, "kloop-bench-"+rand.Text()[:8], t.counts()
+	spec.PartitionBytes = job.NearPartitionBytes
 	return spec
 }
 

@@ -1,84 +1,90 @@
 package main
 
 import (
-	"slices"
-	"testing"
-	"time"
+	"context"
 
-	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kgo"
-	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kloop/kloop"
-	"github.com/kloop/kloop/tests/cluster"
+	"github.com/kloop/kloop/bench/internal/job"
 	"github.com/kloop/kloop/tests/cluster/slowlink"
 )
 
-// job is a backlog to read.
-type job struct {
-	scenario
-	t       *testing.T
-	cluster *cluster.Cluster
-	topic   string
-	records int
+// source is a topic to read from its start.
+type source struct {
+	brokers    []string
+	dial       slowlink.DialFunc
+	topic      string
+	partitions int
 }
 
-// speed is in MB/s.
-type speed struct{ fromRecord, fromFetch float64 }
+// A reader calls handle for each record, one at a time, until ctx ends.
+type reader func(ctx context.Context, from source, handle func(partition int32, offset int64)) error
 
-// A reader calls handle for each record of the job's topic, until that returns false.
-type reader func(j job, dial slowlink.DialFunc, handle func() (more bool))
-
-func (j job) measure(read reader) speed {
-	network := slowlink.New(j.cluster.Dial, j.link)
-	defer network.Close()
-	before := len(j.cluster.Requests())
-	var first, last time.Time
-	left := j.records
-	read(j, network.Dial, func() bool {
-		if first.IsZero() {
-			first = time.Now()
-		}
-		time.Sleep(j.handler)
-		last = time.Now()
-		left--
-		return left > 0
-	})
-	requests := j.cluster.Requests()[before:]
-	firstFetch := requests[slices.IndexFunc(requests, func(r cluster.Request) bool { return r.Key() == kmsg.Fetch })]
-	sent := firstFetch.At.Add(-j.link.RoundTrip / 2)
-	megabytes := float64(j.records) * recordBytes / 1e6
-	return speed{megabytes / last.Sub(first).Seconds(), megabytes / last.Sub(sent).Seconds()}
+var readers = map[string]reader{
+	"kloop":       readKloop(records),
+	"kloop-run":   readKloop(run),
+	"franz":       readFranz(),
+	"franz-tuned": readFranz(kgo.FetchMaxPartitionBytes(job.FarPartitionBytes), kgo.FetchMaxWait(job.FetchWait)),
 }
 
-func readKloop(j job, dial slowlink.DialFunc, handle func() bool) {
-	consumer, err := kloop.NewConsumer(j.cluster.Brokers(), kloop.WithDialer(dial))
-	require.NoError(j.t, err)
-	defer consumer.Close()
-	from := map[kloop.TopicPartition]kloop.Position{}
-	for partition := range j.partitions {
-		from[kloop.TopicPartition{Topic: j.topic, Partition: partition}] = kloop.AtStart()
-	}
-	sub, err := consumer.Assign(j.cluster.Context(), from)
-	require.NoError(j.t, err)
-	for _, err := range sub.Records(j.cluster.Context()) {
-		require.NoError(j.t, err)
-		if !handle() {
-			return
+func readKloop(read func(context.Context, *kloop.Subscription, func(int32, int64)) error) reader {
+	return func(ctx context.Context, from source, handle func(int32, int64)) error {
+		consumer, err := kloop.NewConsumer(from.brokers, kloop.WithDialer(from.dial))
+		if err != nil {
+			return err
 		}
+		defer consumer.Close()
+		positions := map[kloop.TopicPartition]kloop.Position{}
+		for partition := range int32(from.partitions) {
+			positions[kloop.TopicPartition{Topic: from.topic, Partition: partition}] = kloop.AtStart()
+		}
+		sub, err := consumer.Assign(ctx, positions)
+		if err != nil {
+			return err
+		}
+		return read(ctx, sub, handle)
 	}
 }
 
-func readFranz(j job, dial slowlink.DialFunc, handle func() bool) {
-	client, err := kgo.NewClient(kgo.SeedBrokers(j.cluster.Brokers()...), kgo.Dialer(dial), kgo.ConsumeTopics(j.topic))
-	require.NoError(j.t, err)
-	defer client.Close()
-	for {
-		fetches := client.PollFetches(j.cluster.Context())
-		require.NoError(j.t, fetches.Err())
-		for range fetches.RecordsAll() {
-			if !handle() {
-				return
+func records(ctx context.Context, sub *kloop.Subscription, handle func(int32, int64)) error {
+	for rec, err := range sub.Records(ctx) {
+		if err != nil {
+			return err
+		}
+		handle(rec.Partition, rec.Offset)
+	}
+	return nil
+}
+
+func run(ctx context.Context, sub *kloop.Subscription, handle func(int32, int64)) error {
+	turn := make(chan struct{}, 1) // a mutex would stop virtual time
+	return sub.Run(ctx, func(_ context.Context, rec kloop.Record) error {
+		turn <- struct{}{}
+		handle(rec.Partition, rec.Offset)
+		<-turn
+		return nil
+	}, kloop.WithWorkers(job.Workers))
+}
+
+func readFranz(opts ...kgo.Opt) reader {
+	return func(ctx context.Context, from source, handle func(int32, int64)) error {
+		base := []kgo.Opt{kgo.SeedBrokers(from.brokers...), kgo.Dialer(from.dial), kgo.ConsumeTopics(from.topic)}
+		client, err := kgo.NewClient(append(base, opts...)...)
+		if err != nil {
+			return err
+		}
+		defer client.Close()
+		for {
+			fetches := client.PollFetches(ctx)
+			if err := fetches.Err(); err != nil {
+				return err
+			}
+			for rec := range fetches.RecordsAll() {
+				if ctx.Err() != nil {
+					return nil
+				}
+				handle(rec.Partition, rec.Offset)
 			}
 		}
 	}

@@ -12,18 +12,10 @@ import (
 func main() { job.Main(read) }
 
 func read(ctx context.Context, spec job.Spec, m *job.Meter) error {
-	cfg := kafka.ConfigMap{
-		"bootstrap.servers":         spec.Broker,
-		"group.id":                  spec.Group,
-		"auto.offset.reset":         "earliest",
-		"auto.commit.interval.ms":   int(job.CommitInterval.Milliseconds()),
-		"max.partition.fetch.bytes": job.PartitionBytes,
-		"fetch.max.bytes":           job.FetchBytes,
-		"fetch.wait.max.ms":         int(job.FetchWait.Milliseconds()),
-		"check.crcs":                true,
-		"socket.nagle.disable":      true,
-		// By default a full queue stops fetching for a second.
-		"fetch.queue.backoff.ms": 5,
+	cfg := kafka.ConfigMap{"bootstrap.servers": spec.Broker, "group.id": spec.Group, "auto.offset.reset": "earliest"}
+	if spec.Variant == job.Tuned {
+		cfg["max.partition.fetch.bytes"], cfg["socket.nagle.disable"] = spec.PartitionBytes, true
+		cfg["fetch.queue.backoff.ms"] = 5 // by default a full queue stops fetching for a second
 	}
 	if spec.CAFile != "" {
 		cfg["security.protocol"], cfg["ssl.ca.location"] = "ssl", spec.CAFile

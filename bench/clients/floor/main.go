@@ -27,6 +27,9 @@ var (
 	batches walker
 )
 
+// fetchBytes keeps the reused buffer small enough for the processor's cache.
+const fetchBytes = 8 << 20
+
 func main() { job.Main(read) }
 
 func read(ctx context.Context, spec job.Spec, m *job.Meter) error {
@@ -77,7 +80,7 @@ func request(spec job.Spec, next []int64) *kmsg.FetchRequest {
 	for i, offset := range next {
 		if offset < spec.Counts[i] {
 			p := kmsg.NewFetchRequestTopicPartition()
-			p.Partition, p.FetchOffset, p.PartitionMaxBytes = int32(i), offset, job.PartitionBytes
+			p.Partition, p.FetchOffset, p.PartitionMaxBytes = int32(i), offset, job.NearPartitionBytes
 			topic.Partitions = append(topic.Partitions, p)
 		}
 	}
@@ -86,7 +89,7 @@ func request(spec job.Spec, next []int64) *kmsg.FetchRequest {
 	}
 	req := kmsg.NewPtrFetchRequest()
 	req.Version, req.Topics = 12, []kmsg.FetchRequestTopic{topic}
-	req.MinBytes, req.MaxBytes, req.MaxWaitMillis = 1, job.FetchBytes, int32(job.FetchWait.Milliseconds())
+	req.MinBytes, req.MaxBytes, req.MaxWaitMillis = 1, fetchBytes, int32(job.FetchWait.Milliseconds())
 	return req
 }
 

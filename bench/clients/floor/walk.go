@@ -1,10 +1,12 @@
 package main
 
 import (
+	"bytes"
 	"encoding/binary"
 	"fmt"
 	"unsafe"
 
+	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/s2"
 	"github.com/klauspost/compress/zstd"
 	"github.com/pierrec/lz4/v4"
@@ -32,6 +34,7 @@ const (
 
 type walker struct {
 	inflated [maxInflated]byte
+	gzip     gzip.Reader
 	zstd     *zstd.Decoder
 }
 
@@ -97,6 +100,13 @@ func (w *walker) inflate(codec byte, src []byte) (_ []byte, err error) {
 	switch codec {
 	case 0:
 		return src, nil
+	case 1:
+		if err := w.gzip.Reset(bytes.NewReader(src)); err != nil {
+			return nil, err
+		}
+		unpacked := bytes.NewBuffer(out[:0])
+		_, err = unpacked.ReadFrom(&w.gzip)
+		return unpacked.Bytes(), err
 	case 2:
 		for src = src[snappyHeader:]; len(src) > 0; {
 			end := 4 + binary.BigEndian.Uint32(src)

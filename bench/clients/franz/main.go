@@ -1,5 +1,4 @@
-// Command franz is the benchmark's franz-go client. Its variants are "pools"
-// and "own-wait", which keeps franz-go's default fetch wait of 5 s.
+// Command franz is the benchmark's franz-go client.
 package main
 
 import (
@@ -19,16 +18,11 @@ var pools pool
 func read(ctx context.Context, spec job.Spec, m *job.Meter) error {
 	opts := []kgo.Opt{
 		kgo.SeedBrokers(spec.Broker), kgo.ConsumerGroup(spec.Group), kgo.ConsumeTopics(spec.Topic),
-		kgo.FetchMaxPartitionBytes(job.PartitionBytes), kgo.FetchMaxBytes(job.FetchBytes),
-		kgo.AutoCommitInterval(job.CommitInterval),
 		kgo.OnPartitionsAssigned(func(context.Context, *kgo.Client, map[string][]int32) { m.Begin() }),
 	}
-	if spec.Variant != "own-wait" {
-		opts = append(opts, kgo.FetchMaxWait(job.FetchWait))
-	}
-	pooled := spec.Variant == "pools"
-	if pooled {
-		opts = append(opts, kgo.WithPools(&pools))
+	tuned := spec.Variant == job.Tuned
+	if tuned {
+		opts = append(opts, kgo.WithPools(&pools), kgo.FetchMaxPartitionBytes(int32(spec.PartitionBytes)), kgo.FetchMaxWait(job.FetchWait))
 	}
 	if spec.Protocol == job.KIP848 {
 		opts = append(opts, kgo.ServerSideBalancer())
@@ -57,7 +51,7 @@ func read(ctx context.Context, spec job.Spec, m *job.Meter) error {
 					headers += job.Header(h.Key, h.Value)
 				}
 				m.Record(rec.Partition, rec.Offset, rec.Key, rec.Value, headers)
-				if pooled {
+				if tuned {
 					rec.Recycle()
 				}
 			}

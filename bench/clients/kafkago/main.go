@@ -17,14 +17,16 @@ func read(ctx context.Context, spec job.Spec, m *job.Meter) error {
 	if err != nil {
 		return err
 	}
-	// kafka-go fetches each partition on a connection of its own, so it has no
-	// limit for a whole fetch.
-	r := kafka.NewReader(kafka.ReaderConfig{
+	cfg := kafka.ReaderConfig{
 		Brokers: []string{spec.Broker}, GroupID: spec.Group, Topic: spec.Topic,
-		Dialer:   &kafka.Dialer{Timeout: 30 * time.Second, TLS: tls},
-		MinBytes: 1, MaxBytes: job.PartitionBytes, MaxWait: job.FetchWait,
-		QueueCapacity: 4096, CommitInterval: job.CommitInterval,
-	})
+		Dialer: &kafka.Dialer{Timeout: 30 * time.Second, TLS: tls},
+		// By default ReadMessage waits for a commit of each record.
+		CommitInterval: job.CommitInterval,
+	}
+	if spec.Variant == job.Tuned {
+		cfg.MinBytes, cfg.MaxBytes, cfg.MaxWait, cfg.QueueCapacity = 1, spec.PartitionBytes, job.FetchWait, job.QueueRecords
+	}
+	r := kafka.NewReader(cfg)
 	defer r.Close()
 	for {
 		msg, err := r.ReadMessage(ctx)

@@ -1,4 +1,5 @@
-// Command kloop is the benchmark's kloop client. Its variants are "reuse" and "run".
+// Command kloop is the benchmark's kloop client, with default settings. Its variants
+// are "reuse" and "run".
 package main
 
 import (
@@ -12,10 +13,7 @@ import (
 func main() { job.Main(read) }
 
 func read(ctx context.Context, spec job.Spec, m *job.Meter) error {
-	opts := []kloop.Option{
-		kloop.WithGroup(spec.Group), kloop.WithAutoCommit(job.CommitInterval),
-		kloop.WithFetchBytes(job.PartitionBytes, job.FetchBytes), kloop.WithFetchWait(job.FetchWait, 1),
-	}
+	opts := []kloop.Option{kloop.WithGroup(spec.Group)}
 	switch spec.Protocol {
 	case job.KIP848:
 		opts = append(opts, kloop.WithProtocol(kloop.ProtocolConsumer))
@@ -58,7 +56,7 @@ func consume(ctx context.Context, c *kloop.Consumer, spec job.Spec, m *job.Meter
 			}
 			m.Record(rec.Partition, rec.Offset, rec.Key, rec.Value, headers)
 			return nil
-		}, kloop.WithWorkers(8))
+		}, kloop.WithWorkers(job.Workers))
 	}
 	for rec, err := range sub.Records(ctx) {
 		if err != nil {

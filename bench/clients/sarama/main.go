@@ -14,19 +14,16 @@ import (
 	"github.com/kloop/kloop/saramacompat"
 )
 
-func main() {
-	metrics.UseNilMetrics = true
-	job.Main(read)
-}
+func main() { job.Main(read) }
 
 func read(ctx context.Context, spec job.Spec, m *job.Meter) (err error) {
 	cfg := sarama.NewConfig()
-	cfg.Version = sarama.V4_0_0_0
-	cfg.ChannelBufferSize = 4096
-	cfg.Consumer.Fetch.Default, cfg.Consumer.Fetch.MaxBytes = job.PartitionBytes, job.FetchBytes
-	cfg.Consumer.MaxWaitTime = job.FetchWait
 	cfg.Consumer.Offsets.Initial = sarama.OffsetOldest
-	cfg.Consumer.Offsets.AutoCommit.Interval = job.CommitInterval
+	if spec.Variant == job.Tuned {
+		metrics.UseNilMetrics = true
+		cfg.Version, cfg.ChannelBufferSize = sarama.V4_0_0_0, job.QueueRecords
+		cfg.Consumer.Fetch.Default = int32(spec.PartitionBytes)
+	}
 	if cfg.Net.TLS.Config, err = spec.TLS(); err != nil {
 		return err
 	}

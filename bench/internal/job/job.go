@@ -17,13 +17,23 @@ import (
 	"time"
 )
 
-// The settings that every client gets.
+// The settings of a tuned client.
 const (
-	PartitionBytes = 1 << 20
-	FetchBytes     = 8 << 20
-	FetchWait      = 500 * time.Millisecond
-	CommitInterval = 5 * time.Second
+	// NearPartitionBytes is for loopback, where larger fetches only cost memory.
+	NearPartitionBytes = 1 << 20
+	// FarPartitionBytes is for a slow link. It is about twice what one has under way.
+	FarPartitionBytes = 16 << 20
+	FetchWait         = 500 * time.Millisecond
+	CommitInterval    = 5 * time.Second
+	// QueueRecords is for the clients that queue decoded records.
+	QueueRecords = 4096
 )
+
+// Workers is how many kloop's Run gets.
+const Workers = 8
+
+// Tuned is the variant of a peer that does not keep its defaults.
+const Tuned = "tuned"
 
 // Mode says what is measured.
 type Mode string
@@ -36,6 +46,7 @@ const (
 	Close    Mode = "close"    // catch up and close, Trials times
 	Idle     Mode = "idle"     // catch up, wait for Settle, then count CPU for Duration
 	Stall    Mode = "stall"    // hold the first record until the heap has been level for Duration
+	Link     Mode = "link"     // say Ready at the first record, and read for Duration at most
 )
 
 // Protocol is a group protocol. The zero value is the client's default.
@@ -60,6 +71,10 @@ type Spec struct {
 	Counts []int64
 	// Deep puts every byte of keys and values in the checksum.
 	Deep bool
+	// PartitionBytes is what a tuned client asks for from each partition.
+	PartitionBytes int
+	// Handler is the time that each record takes in the Link mode.
+	Handler time.Duration
 
 	Duration, Settle, Heartbeat time.Duration
 	Trials                      int
@@ -78,6 +93,8 @@ type Result struct {
 	Goroutines int
 	Times      []time.Duration
 	Moves      []Move
+	// First and Last are when the first and the last record came.
+	First, Last time.Time
 
 	// running is closed after the answer, since some clients wait out a fetch.
 	running *member
@@ -111,7 +128,7 @@ func Main(read Reader) {
 
 func serve(read Reader, spec Spec) error {
 	measure, ok := map[Mode]func(Reader, Spec) (Result, error){
-		Backlog: backlog, Delay: delay, Handover: handover, Close: closing, Idle: idle, Stall: stall,
+		Backlog: backlog, Delay: delay, Handover: handover, Close: closing, Idle: idle, Stall: stall, Link: overLinks,
 	}[spec.Mode]
 	if !ok {
 		return fmt.Errorf("unknown mode %q", spec.Mode)
