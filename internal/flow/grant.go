@@ -186,6 +186,10 @@ func (q *Quota) hasRoomFor(w *Window) bool {
 		return true
 	}
 	half := w.wholeBatches(min(w.wanted(), q.controller.grantBytes(w.link)) / 2)
+	if !w.Buffered() && q.reserved == 0 {
+		// Slow partitions may hold the rest for long, so it takes what room there is.
+		half = min(half, w.wholeBatches(max(q.controller.quotaBytes()/32, cutOffRatio*w.cutOff/2)))
+	}
 	if w.place.priority == wasQuiet {
 		return q.room(w) >= half
 	}

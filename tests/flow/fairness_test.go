@@ -118,3 +118,25 @@ func TestBusyPartitionsShareTheReaderEvenly(t *testing.T) {
 		}
 	})
 }
+
+func TestABacklogIsReadWhileASlowPartitionHoldsMostOfTheBudget(t *testing.T) {
+	cluster.RunFake(t, func(t *testing.T, c *cluster.Cluster) {
+		b := newBacklog(t, c, 1, 1, scaled(96<<20), 1000)
+		// The fetches of partition 0 are as large as they get by the time that its handler turns slow.
+		slowFrom, done := int64(scaled(36<<20)/1000), make(chan struct{})
+		b.start(b.connect(far), run(kloop.WithWorkers(2)), func(rec kloop.Record) {
+			switch {
+			case rec.Partition == 0 && rec.Offset >= slowFrom:
+				time.Sleep(50 * time.Millisecond)
+			case rec.Partition == 1 && rec.Offset == int64(b.records-1):
+				close(done)
+			}
+		})
+		time.Sleep(5 * time.Second)
+		b.Append(b.topic, 1, b.each)
+		written := time.Now()
+		receive(b, done)
+		t.Logf("took %v", time.Since(written))
+		require.Less(t, time.Since(written), 10*time.Second)
+	}, cluster.Nodes(1), cluster.Patience(time.Hour))
+}
