@@ -2,6 +2,7 @@ package background
 
 import (
 	"maps"
+	"math"
 	"slices"
 	"time"
 
@@ -103,11 +104,15 @@ func (*manual) accepts(sel events.Selection) bool { return sel.From != nil }
 func (*manual) isComplete(sub *subscription) bool { return sub.owned > 0 && sub.owned == len(sub.From) }
 func (*manual) hold(*partition)                   {}
 
-// release remembers what was done. If a topic that seemed deleted is there after
-// all, reading goes on from there.
+// release remembers the first record that is not done. If a topic that seemed deleted
+// is there after all, reading goes on from there.
 func (*manual) release(p *partition) {
-	if done := p.commit.Done; done.Offset >= 0 {
-		p.sub.From[p.TopicPartition] = kafka.Position{Kind: kafka.AtOffset, Offset: done.Offset, Epoch: done.Epoch}
+	next := p.commit.Done // for a lease that never got a position
+	if offset := p.resumeAt(math.MaxInt64); offset < math.MaxInt64 {
+		next = kafka.Checkpoint{Offset: offset, Epoch: p.fetch.EpochBefore(offset)}
+	}
+	if next.Offset >= 0 {
+		p.sub.From[p.TopicPartition] = kafka.Position{Kind: kafka.AtOffset, Offset: next.Offset, Epoch: next.Epoch}
 	}
 }
 

@@ -117,6 +117,11 @@ func (p *partition) endLease() {
 // read again too.
 func (p *partition) endLeaseAt(offset int64) int64 {
 	p.endLease()
+	return p.resumeAt(offset)
+}
+
+// resumeAt returns offset, or the ended lease's first record before it that is not done.
+func (p *partition) resumeAt(offset int64) int64 {
 	progress := p.lease.Snapshot(offset)
 	switch {
 	case progress.Unfinished > 0:

@@ -315,3 +315,41 @@ func TestAMissingTopicIsNeverCreated(t *testing.T) {
 		})
 	}
 }
+
+func TestAssignKeepsItsPlaceInATopicThatOnlySeemedDeleted(t *testing.T) {
+	// vanish hides the topic until its partition is given up, and writes two records meanwhile.
+	vanish := func(e *env, w *witness, topic string) {
+		reveal := e.hideTopic(topic)
+		e.Await("a revocation", func() bool { return len(w.revoked.all()) > 0 })
+		e.Fill(topic, 2)
+		reveal()
+		time.Sleep(10 * time.Second)
+		e.Fill(topic, 1)
+	}
+	t.Run("from the end", func(t *testing.T) {
+		aloneOnFake(t, func(t *testing.T, e *env) {
+			e.NeedVersion("2.8")
+			var w witness
+			topic, c := e.filled(1, 5), e.loner(kloop.WithMetadataMaxAge(time.Second))
+			r := e.read(e.assign(c, topic, at(kloop.AtEnd()), w.listen()))
+			e.awaitPosition(c, part(topic, 0), 5)
+			vanish(e, &w, topic)
+			r.expect(topic, offsets{0: span(5, 8)})
+			w.requireGaps(t)
+		})
+	})
+	t.Run("after a Seek", func(t *testing.T) {
+		aloneOnFake(t, func(t *testing.T, e *env) {
+			e.NeedVersion("2.8")
+			var w witness
+			topic, c := e.filled(1, 5), e.loner(kloop.WithMetadataMaxAge(time.Second))
+			r := e.read(e.assignAll(c, topic, w.listen()))
+			r.expect(topic, offsets{0: span(0, 5)})
+			require.NoError(t, c.Pause(e.Context(), part(topic, 0)))
+			require.NoError(t, c.Seek(e.Context(), part(topic, 0), kloop.AtOffset(2)))
+			vanish(e, &w, topic)
+			r.expect(topic, offsets{0: span(2, 8)})
+			w.requireGaps(t)
+		})
+	})
+}
