@@ -92,12 +92,13 @@ func (p *partition) collectMarks() {
 	p.saveRanges(finished)
 }
 
-// setCommitted takes the offset that the group has stored.
+// setCommitted takes the offset that the group has stored. Someone else may have
+// written it, so a done offset that has been committed already must not be sent again.
 func (p *partition) setCommitted(stored kafka.Checkpoint) {
-	p.commit.Committed = stored
-	if p.commit.Done.Offset < 0 {
+	if p.commit.Done.Offset < 0 || !p.commit.Dirty() && !p.commit.Pending() {
 		p.commit.Done = stored
 	}
+	p.commit.Committed = stored
 }
 
 func (p *partition) startLease(assignment context.Context, start startKind) {

@@ -221,3 +221,19 @@ func TestSeekAndPauseRefuseAPartitionThatIsNotOwned(t *testing.T) {
 		r.expect(topic, offsets{0: {1}})
 	})
 }
+
+func TestSeekToTheCommittedOffsetKeepsWhatAnotherHasCommitted(t *testing.T) {
+	inFakeGroup(t, func(t *testing.T, e *env) {
+		topic, c := e.filled(1, 10), e.member()
+		e.SetCommitted(e.GroupID, topic, map[int32]int64{0: 3})
+		r := e.read(e.assign(c, topic, at(kloop.AtCommitted()), kloop.WithManualMarks()))
+		r.expect(topic, offsets{0: span(3, 10)})
+		time.Sleep(time.Second)
+
+		e.SetCommitted(e.GroupID, topic, map[int32]int64{0: 8}) // as a producer's transaction would
+		require.NoError(t, c.Seek(e.Context(), part(topic, 0), kloop.AtCommitted()))
+		r.expect(topic, offsets{0: span(8, 10)})
+		require.NoError(t, c.Close())
+		require.Equal(t, map[int32]int64{0: 8}, e.Committed(e.GroupID, topic))
+	})
+}
