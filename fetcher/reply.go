@@ -65,7 +65,7 @@ func (bs *brokers) handle(now time.Time, req *Fetch, reply FetchReply) {
 		}
 		records := bs.takeReply(now, req, reply)
 		bs.deliver(now, req, reply.Buf, records)
-		bs.pace(now, req, reply, len(records) > 0)
+		bs.pace(now, req, reply, len(records) > 0 || bs.sentToFollower(now, req))
 	}
 	for _, e := range req.named {
 		req.finish(e.partition)
@@ -152,6 +152,14 @@ func (bs *brokers) pace(now time.Time, req *Fetch, reply FetchReply, progress bo
 	if conn.emptyReplies > maxEmptyReplies {
 		conn.retry.Fail(now)
 	}
+}
+
+// sentToFollower reports whether the reply has moved a partition to a follower. That is
+// no progress while followers fail, or the partition would go back and forth with no pause.
+func (bs *brokers) sentToFollower(now time.Time, req *Fetch) bool {
+	return !now.Before(bs.noRackUntil) && slices.ContainsFunc(req.named, func(e entry) bool {
+		return e.partition.route.follower >= 0 && e.partition.route.broker != req.broker
+	})
 }
 
 // takeReply takes each partition's part of a reply, and returns the records.

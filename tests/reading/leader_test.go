@@ -228,3 +228,45 @@ func TestAPreferredReplicaThatNobodyKnowsIsNoHotLoop(t *testing.T) {
 		})
 	}
 }
+
+func TestRecordsDoNotWaitWhileALeaderNamesItsFollowerAgain(t *testing.T) {
+	const partitions = 8
+	aloneOnFake(t, func(t *testing.T, e *env) {
+		e.NeedVersion("2.4")
+		topic := e.Topic(partitions)
+		for i := range int32(partitions) {
+			e.lead(topic, i, 0)
+			e.Kfake().SetFollowers(topic, i, []int32{1})
+		}
+		// Like Kafka, the leader answers at once when it names a follower.
+		e.Kfake().ControlKey(kmsg.Fetch.Int16(), func(request kmsg.Request) (kmsg.Response, error, bool) {
+			e.Kfake().KeepControl()
+			req, _ := request.(*kmsg.FetchRequest)
+			if e.Kfake().CurrentNode() != 0 || req.Rack == "" {
+				return nil, nil, false
+			}
+			resp, _ := req.ResponseKind().(*kmsg.FetchResponse)
+			for _, asked := range req.Topics {
+				answer := kmsg.FetchResponseTopic{Topic: asked.Topic, TopicID: asked.TopicID}
+				for _, from := range asked.Partitions {
+					p := kmsg.NewFetchResponseTopicPartition()
+					p.Partition, p.HighWatermark, p.PreferredReadReplica = from.Partition, from.FetchOffset, 1
+					answer.Partitions = append(answer.Partitions, p)
+				}
+				resp.Topics = append(resp.Topics, answer)
+			}
+			return resp, nil, true
+		})
+		r := e.read(e.assignAll(e.loner(kloop.WithRack("near")), topic))
+		var longest time.Duration
+		for i, start := int32(0), time.Now(); time.Since(start) < 6*time.Minute; i++ {
+			time.Sleep(170 * time.Millisecond)
+			e.Append(topic, i%partitions, cluster.Backlog{Batches: 1, BatchRecords: 1, ValueBytes: 1})
+			written := time.Now()
+			r.take(topic, 1)
+			longest = max(longest, time.Since(written))
+		}
+		t.Logf("longest wait: %v", longest)
+		require.Less(t, longest, 750*time.Millisecond)
+	}, cluster.Patience(10*time.Minute))
+}
