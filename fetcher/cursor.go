@@ -43,6 +43,8 @@ func (c *cursor) moveTo(offset int64, epoch int32) {
 
 // advance moves past batches that were fetched under a leader epoch.
 func (c *cursor) advance(end int64, starts []batch.EpochStart, leaderEpoch int32) {
+	// Those from the offset on came with a buffer that was dropped, and the log may have lost them.
+	c.epochs = slices.DeleteFunc(c.epochs, func(e batch.EpochStart) bool { return e.Offset >= c.offset })
 	c.offset, c.validatedAt = end, leaderEpoch
 	for _, e := range starts {
 		n := len(c.epochs)

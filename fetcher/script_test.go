@@ -31,6 +31,7 @@ import (
 //	answer R... [error=CODE] [throttle=D] [empty]  answer from the logs, with two records at most for each
 //	fail R                                         the request's connection breaks
 //	read P                                         the reader finishes the oldest delivery
+//	rewind P N                                     drop the buffer, and fetch again from N
 //	accept-gap P
 //	wait D
 //	gates                                          print each partition's state
@@ -143,6 +144,9 @@ func (s *script) runOn(i int32) {
 		delete(s.parts, i)
 	case "seek":
 		p.Seek(kafka.Position{Kind: kafka.AtOffset, Offset: s.arg(1), Epoch: -1})
+		delete(s.deliveries, i)
+	case "rewind":
+		p.Rewind(s.arg(1))
 		delete(s.deliveries, i)
 	case "committed":
 		found := offsets.Found{}
