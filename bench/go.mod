@@ -8,7 +8,7 @@ require (
 	github.com/klauspost/compress v1.20.5
 	github.com/pierrec/lz4/v4 v4.1.34
 	github.com/rcrowley/go-metrics v0.0.0-20250401214520-65e299d6c5c9
-	github.com/kloop/kloop v0.0.0-20261225174945-78b7b963553c
+	github.com/kloop/kloop v0.0.0-20261231125222-a4808667d328
 	github.com/segmentio/kafka-go v0.4.51
 	github.com/stretchr/testify v1.12.1
 	github.com/twmb/franz-go v1.22.4

@@ -49,8 +49,8 @@ require (
 	github.com/prometheus/common v0.74.0 // indirect
 	github.com/prometheus/otlptranslator v1.0.0 // indirect
 	github.com/prometheus/procfs v0.23.0 // indirect
-	github.com/kloop/kloop v0.0.0-20261225174945-78b7b963553c
-	github.com/kloop/kloop/kloopotel v0.0.0-20261225174945-78b7b963553c
+	github.com/kloop/kloop v0.0.0-20261231125222-a4808667d328
+	github.com/kloop/kloop/kloopotel v0.0.0-20261231125222-a4808667d328
 	github.com/xdg-go/stringprep v1.0.5 // indirect
 	go.opentelemetry.io/auto/sdk v1.2.2 // indirect
 	go.opentelemetry.io/otel/log v1.48.0 // indirect

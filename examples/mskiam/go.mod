@@ -7,7 +7,7 @@ require (
 	github.com/aws/aws-sdk-go-v2 v1.32.4
 	github.com/aws/aws-sdk-go-v2/config v1.28.2
 	github.com/aws/aws-sdk-go-v2/credentials v1.17.43
-	github.com/kloop/kloop v0.0.0-20261225174945-78b7b963553c
+	github.com/kloop/kloop v0.0.0-20261231125222-a4808667d328
 	github.com/stretchr/testify v1.12.1
 	github.com/twmb/franz-go/pkg/kmsg v1.15.3
 	go.uber.org/goleak v1.3.0

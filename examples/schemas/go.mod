@@ -35,7 +35,7 @@ require (
 	github.com/jcmturner/gofork v1.7.6 // indirect
 	github.com/jcmturner/gokrb5/v8 v8.4.4 // indirect
 	github.com/jcmturner/rpc/v2 v2.0.3 // indirect
-	github.com/kloop/kloop v0.0.0-20261225174945-78b7b963553c
+	github.com/kloop/kloop v0.0.0-20261231125222-a4808667d328
 	github.com/twmb/avro v1.11.0
 	github.com/twmb/franz-go/pkg/sr v1.9.0
 	github.com/xdg-go/stringprep v1.0.5 // indirect

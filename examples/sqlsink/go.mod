@@ -3,7 +3,7 @@ module github.com/kloop/kloop/examples/sqlsink
 go 1.26.0
 
 require (
-	github.com/kloop/kloop v0.0.0-20261225174945-78b7b963553c
+	github.com/kloop/kloop v0.0.0-20261231125222-a4808667d328
 	github.com/stretchr/testify v1.12.1
 	modernc.org/sqlite v1.64.0
 )

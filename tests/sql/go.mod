@@ -5,7 +5,7 @@ go 1.26.0
 require (
 	github.com/go-sql-driver/mysql v1.11.0
 	github.com/jackc/pgx/v5 v5.13.0
-	github.com/kloop/kloop v0.0.0-20261225174945-78b7b963553c
+	github.com/kloop/kloop v0.0.0-20261231125222-a4808667d328
 	github.com/stretchr/testify v1.12.1
 	github.com/twmb/franz-go/pkg/kmsg v1.15.3
 	go.uber.org/goleak v1.3.0
