@@ -13,4 +13,6 @@ type Failure struct {
 	Since, Latest time.Time
 }
 
-func (f *Failure) set(now time.Time, err error) { *f = Failure{err, backoff.Earlier(f.Since, now), now} }
+func (f *Failure) set(now time.Time, err error) {
+	*f = Failure{err, backoff.Earlier(f.Since, now), now}
+}

@@ -63,7 +63,7 @@ func (l *loop) trouble(now time.Time, s Status) string {
 	}
 	for _, p := range s.Partitions {
 		// A broker is not tried again while no worker is free, so only further errors show that one lasts.
-		if p.Failure.Latest.Sub(p.Failure.Since) > failingFor {
+		if p.Latest.Sub(p.Since) > failingFor {
 			return p.Err.Error()
 		}
 	}
