@@ -22,7 +22,7 @@ func (r *results) page() string {
 	return "# Benchmark results\n\n[README.md](README.md) explains the names and the method.\n" + r.setting() + r.tables()
 }
 
-func (r *results) report() string { return r.page() + "## Targets\n\n" + r.targets() }
+func (r *results) report() string { return r.setting() + r.tables() + "## Targets\n\n" + r.targets() }
 
 func (r *results) write(file string) error {
 	data, err := json.MarshalIndent(r, "", " ")
