@@ -152,11 +152,23 @@ func (q *queue[T]) setFailures(failures int, err error) {
 	q.Failures, q.Err = failures, err
 }
 
-// spares keeps empty queues for use again. The collector takes those that are not
-// used, so the memory of a backlog is given back.
-type spares[T any] struct{ pool sync.Pool }
+// maxKeptEntries bounds the one spare queue that the collector cannot take.
+const maxKeptEntries = 4096
+
+// spares keeps empty queues for use again. The collector takes those in the pool that
+// are not used, so the memory of a backlog is given back.
+type spares[T any] struct {
+	// next is kept out of the pool, which hides a queue from the other processors. A queue
+	// that a worker had emptied would often have to be grown anew.
+	next *queue[T]
+	pool sync.Pool
+}
 
 func (s *spares[T]) get() *queue[T] {
+	if q := s.next; q != nil {
+		s.next = nil
+		return q
+	}
 	if q, ok := s.pool.Get().(*queue[T]); ok {
 		return q
 	}
@@ -165,5 +177,9 @@ func (s *spares[T]) get() *queue[T] {
 
 func (s *spares[T]) put(q *queue[T]) {
 	*q = queue[T]{entries: q.entries[:0]}
+	if s.next == nil && cap(q.entries) <= maxKeptEntries {
+		s.next = q
+		return
+	}
 	s.pool.Put(q)
 }

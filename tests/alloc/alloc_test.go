@@ -22,7 +22,8 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 const (
-	records   = 20_000
+	// records is enough that a queue of Run's, if it grows to its full size late, stays under fewBytes.
+	records   = 40_000
 	valueSize = 100
 	// fewAllocs, for each record, leaves room for what a batch, a Poll or a
 	// worker's start allocates.
