@@ -144,6 +144,12 @@ func TestAClosedPartitionCanBeConsumedAgainWhileItsNeighbourGoesOn(t *testing.T)
 func TestPartitionConsumersOpenAndCloseFromManyGoroutines(t *testing.T) {
 	onBothLibraries(t, func(t *testing.T, e *env, lib library) {
 		topic, c := e.filled(8, 2), e.consumer(lib)
+		// sarama's client can fail with ErrNotConnected if several goroutines open one
+		// connection at once. These calls connect it to the leaders, and start no reading.
+		for partition := range int32(8) {
+			_, err := c.ConsumePartition(topic, partition, 3)
+			require.ErrorIs(t, err, sarama.ErrOffsetOutOfRange)
+		}
 		var wg sync.WaitGroup
 		for partition := range int32(8) {
 			wg.Go(func() {
