@@ -6,6 +6,7 @@ import (
 	"go/parser"
 	"go/token"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -30,8 +31,11 @@ func TestWorkerPoolRestartsAfterSIGTERMWithNothingMissedOrRepeated(t *testing.T)
 		first.awaitLines(100)
 		first.shutDown()
 		handled := first.stdout.Lines()
+		// Later records may have been handled too. The commit lists those as finished ranges.
 		committed := c.Committed(group, topic)
-		require.EqualValues(t, len(handled), committed[0]+committed[1], "all that was handled is committed")
+		for partition := range int32(2) {
+			require.Equal(t, firstUnhandled(handled, partition), committed[partition], "the commit of partition %d", partition)
+		}
 		require.Empty(t, c.Group(group).Members)
 		require.Empty(t, first.stderr.String())
 
@@ -53,6 +57,16 @@ func TestWorkerPoolRestartsAfterSIGTERMWithNothingMissedOrRepeated(t *testing.T)
 			last[key] = offset
 		}
 	})
+}
+
+// firstUnhandled returns the lowest offset of a partition that no line of output names.
+func firstUnhandled(lines []string, partition int32) int64 {
+	for offset := int64(0); ; offset++ {
+		prefix := fmt.Sprintf("%d@%d ", partition, offset)
+		if !slices.ContainsFunc(lines, func(line string) bool { return strings.HasPrefix(line, prefix) }) {
+			return offset
+		}
+	}
 }
 
 func TestWorkerPoolMainFitsIn25Lines(t *testing.T) {
