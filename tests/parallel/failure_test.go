@@ -50,8 +50,7 @@ func TestHandlerErrorEndsRunAndCommitsNothingAtOrPastIt(t *testing.T) {
 		require.Equal(t, part(topic, 0), failure.TopicPartition)
 		require.EqualValues(t, 25, failure.Offset)
 
-		firstUndone := slices.IndexFunc(span(0, 100), func(o int64) bool { return !slices.Contains(done.offsets(0), o) })
-		require.EqualValues(t, firstUndone, commit(e, c, topic))
+		require.Equal(t, done.firstMissing(0), commit(e, c, topic))
 		requireRestIsRead(e, c, sub, topic, done.offsets(0))
 	})
 }

@@ -134,11 +134,12 @@ func TestCloseFromAHandlerCommitsAndLeavesBeforeRunReturns(t *testing.T) {
 		require.Empty(t, e.Group(e.GroupID).Members)
 		committed := e.Committed(e.GroupID, topic)
 		for p := range int32(2) {
-			require.Equal(t, span(0, committed[p]), done.sorted(p))
+			require.Equal(t, done.firstMissing(p), committed[p])
 		}
 		require.Less(t, done.len(), 400)
 		require.ElementsMatch(t, heard.of("assigned"), heard.of("revoked"))
 		require.NoError(t, c.Close())
+		require.ElementsMatch(t, span(0, 200), append(done.offsets(0), readRest(e, topic)...), "the next member repeats nothing")
 	})
 }
 

@@ -57,6 +57,16 @@ func (j *journal) sorted(partition int32) []int64 {
 	return offsets
 }
 
+// firstMissing returns the lowest offset that the journal lacks. If the journal
+// lists what is done, a commit stops there, whatever is done beyond it.
+func (j *journal) firstMissing(partition int32) int64 {
+	offsets, first := j.offsets(partition), int64(0)
+	for slices.Contains(offsets, first) {
+		first++
+	}
+	return first
+}
+
 func offsetsIn(recs []kloop.Record, partition int32) []int64 {
 	offsets := []int64{}
 	for _, rec := range recs {
