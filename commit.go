@@ -58,7 +58,8 @@ func (c *Consumer) Commit(ctx context.Context, recs ...Record) error {
 
 // CommitOffsets replaces what is done in owned partitions, backwards too, and
 // commits it. It does not move the position. If a partition is not owned,
-// nothing is committed.
+// nothing is committed. A lost partition that has come back counts as not owned
+// until the reader has heard of the loss, and OnLost has returned.
 func (c *Consumer) CommitOffsets(ctx context.Context, offsets map[TopicPartition]Checkpoint) error {
 	if err := c.check(ctx); err != nil {
 		return err

@@ -70,6 +70,14 @@ func (s *subscription) isRunning(kind feed.CallbackKind) bool {
 	})
 }
 
+// isLossPending reports whether an OnLost for an earlier ownership of the partition is
+// queued or running. Until it ends, the application may take this ownership for that one.
+func (p *partition) isLossPending() bool {
+	return slices.ContainsFunc(p.sub.calls, func(c *call) bool {
+		return c.Kind == feed.OnLost && slices.Contains(c.Partitions, p.TopicPartition)
+	})
+}
+
 func (s *subscriptions) findCall(cb *feed.Callback) *call {
 	for _, sub := range s.list {
 		if i := slices.IndexFunc(sub.calls, func(c *call) bool { return c.Callback == cb }); i >= 0 {

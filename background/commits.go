@@ -115,6 +115,9 @@ func (c *committer) onCommitOffsets(e events.CommitOffsets) {
 	if i := slices.IndexFunc(parts, func(p *partition) bool { return p.deleted }); i >= 0 {
 		err = parts[i].Fault(-1, sarama.ErrUnknownTopicOrPartition)
 	}
+	if i := slices.IndexFunc(parts, (*partition).isLossPending); i >= 0 {
+		err = parts[i].Fault(-1, fault.ErrNotAssigned)
+	}
 	if err != nil {
 		e.Done(err)
 		return

@@ -147,6 +147,37 @@ func TestALossEndsTheLeasesAndCommitsNothing(t *testing.T) {
 	})
 }
 
+// The member joins again while its reader is busy. What the reader commits then is from
+// before the loss, and could undo the work of an owner in between.
+func TestCommitOffsetsIsRefusedUntilOnLostHasReturnedThoughThePartitionIsBack(t *testing.T) {
+	kit.Run(t, func(t *testing.T, e *kit.Env) {
+		topic, inOnLost := filled(e, 1, 5), newBarrier(e)
+		m := join(e, topic, setup{manual: true, opts: with(kloop.WithAutoCommit(0)), on: kloop.Listener{
+			OnLost: func(context.Context, []kloop.TopicPartition) error {
+				inOnLost.hold()
+				return nil
+			},
+		}})
+		commit := func() error { return m.CommitOffsets(e.Context(), checkpoint(m.tp(0), 2)) }
+		_, inBody := m.readUpTo(2)
+		held := m.records.all()[2]
+
+		m.evict()
+		e.Await("the loss", func() bool { return !m.Owns(held) })
+		m.awaitAssignment(1)
+		require.ErrorIs(t, commit(), kloop.ErrNotAssigned, "before OnLost")
+		inBody.open()
+		inOnLost.await()
+		require.ErrorIs(t, commit(), kloop.ErrNotAssigned, "during OnLost")
+		require.Empty(t, e.Committed(e.GroupID, topic))
+
+		inOnLost.open()
+		m.awaitCall(assigned, 2)
+		require.NoError(t, commit())
+		require.Equal(t, offsets{0: 2}, e.Committed(e.GroupID, topic))
+	})
+}
+
 func TestALossFailsTheCommitsThatWaitOnIt(t *testing.T) {
 	kit.RunFake(t, func(t *testing.T, e *kit.Env) {
 		m := join(e, filled(e, 1, 5), setup{manual: true, opts: with(noTimedCommit())})
