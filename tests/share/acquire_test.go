@@ -71,7 +71,7 @@ func TestALimiterHoldsFewRecords(t *testing.T) {
 		e.Fill(e.topic, 200)
 		limiter := rate.NewLimiter(2, 1)
 		held, took := e.measure(40, 0, kloop.WithWorkers(4), kloop.WithLimiter(func(kloop.Record) *rate.Limiter { return limiter }))
-		require.LessOrEqual(t, held, 6)
+		require.LessOrEqual(t, held, 6+4, "six may wait, and each worker may have one more")
 		require.Equal(t, 20*time.Second, took.Round(2*time.Second))
 	})
 }
