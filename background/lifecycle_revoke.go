@@ -100,21 +100,26 @@ func (l *lifecycle) forceRelease(parts []*partition) {
 	}
 }
 
-// takeFromReader ends leases and cancels their callbacks. The leases end first, so
-// that a callback that is cancelled finds them ended.
+// takeFromReader ends leases and their callbacks. Queued callbacks are withdrawn first,
+// or a reader that is freed by the end of a lease could still begin one. Running ones
+// are cancelled last, so that they find the leases ended.
 func (l *lifecycle) takeFromReader(parts []*partition, cause error) {
+	for _, p := range parts {
+		if p.call != nil {
+			l.withdrawCall(p.call)
+		}
+		p.withdrawGapCall()
+	}
 	for _, p := range parts {
 		p.endAssignment()
 		p.endLease()
 	}
 	for _, p := range parts {
-		if c := p.call; c != nil {
-			l.withdrawCall(c)
-			c.cancel(cause)
+		if p.call != nil {
+			p.call.cancel(cause)
 		}
-		if c := p.gapCall; c != nil {
-			c.withdraw()
-			c.cancel(cause)
+		if p.gapCall != nil {
+			p.gapCall.cancel(cause)
 		}
 		p.call, p.gapCall = nil, nil
 	}

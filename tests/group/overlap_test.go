@@ -10,6 +10,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kloop/kloop"
+	"github.com/kloop/kloop/tests/cluster"
 	"github.com/kloop/kloop/tests/kit"
 )
 
@@ -78,6 +79,31 @@ func TestALossWhileTheBodyHoldsUpTheEndIsReported(t *testing.T) {
 		require.Equal(t, []kind{assigned, lost}, m.kinds())
 		require.Empty(t, e.Group(e.GroupID).Members)
 		require.Zero(t, m.sent(isCommit))
+	})
+}
+
+// The handler returns the moment that its partition is lost, while the loop is still
+// busy with the other partitions.
+func TestAHandlerThatALossCancelsIsFollowedByOnLostAndNotAWaitingOnRevoked(t *testing.T) {
+	kit.RunFake(t, func(t *testing.T, e *kit.Env) {
+		topic, inHandler := e.Topic(500), newBarrier(e)
+		e.Produce(topic, cluster.Record{Partition: 0})
+		m := join(e, topic, setup{opts: with(noTimedCommit())})
+		running := start(e, func() error {
+			return m.sub.Run(e.Context(), func(ctx context.Context, _ kloop.Record) error {
+				inHandler.reach()
+				<-ctx.Done()
+				return nil
+			})
+		})
+		inHandler.await()
+		closed := start(e, m.Close)
+		m.awaitRevoking()
+		m.evict()
+
+		require.NoError(t, running.wait())
+		require.ErrorIs(t, closed.wait(), kloop.ErrNotAssigned)
+		require.Equal(t, []kind{assigned, lost}, m.kinds())
 	})
 }
 
