@@ -41,6 +41,9 @@ type Status struct {
 	BufferedBytes int
 	// Partitions are the owned partitions, in order.
 	Partitions []PartitionStatus
+	// TopicIDs has the id of each of their topics, which changes when a topic is deleted
+	// and made again. It is empty before Kafka 2.8, and left out of JSON.
+	TopicIDs map[string][16]byte `json:"-"`
 }
 
 // PartitionStatus describes an owned partition. An offset that is not known
@@ -145,7 +148,7 @@ func (c *Consumer) Status(ctx context.Context) (Status, error) {
 		LastHeartbeat: s.LastHeartbeat, LastError: statusError(s.LastError),
 		UnreadPartitions: exportPartitions(s.UnreadPartitions),
 		MissingTopics:    s.MissingTopics, BufferedBytes: s.BufferedBytes,
-		Partitions: make([]PartitionStatus, len(s.Partitions)),
+		Partitions: make([]PartitionStatus, len(s.Partitions)), TopicIDs: s.TopicIDs,
 	}
 	switch {
 	case s.Classic:

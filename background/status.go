@@ -38,13 +38,16 @@ func (s status) snapshot() events.Status {
 		Classic: member.Classic, Leader: member.Leader, Assignor: member.Assignor,
 		MemberID: member.MemberID, Epoch: member.Epoch, Coordinator: s.coord.Addr(), LastHeartbeat: member.LastHeartbeat,
 		LastError: cmp.Or(member.Err, s.coord.Err(), s.report.last), BufferedBytes: s.fetcher.Used(),
-		UnreadPartitions: s.parts.unread,
+		UnreadPartitions: s.parts.unread, TopicIDs: map[string][16]byte{},
 	}
 	for _, sub := range s.subs.list {
 		out.MissingTopics = append(out.MissingTopics, sub.missing...)
 	}
 	for _, p := range s.parts.filter((*partition).live) {
 		out.Partitions = append(out.Partitions, s.partition(p))
+		if !p.deleted && p.commit.TopicID != (kafka.TopicID{}) {
+			out.TopicIDs[p.Topic] = p.commit.TopicID
+		}
 	}
 	return out
 }

@@ -21,6 +21,7 @@ type Status struct {
 	UnreadPartitions []kafka.TopicPartition
 	BufferedBytes    int
 	Partitions       []PartitionStatus
+	TopicIDs         map[string][16]byte
 }
 
 // PartitionStatus is the snapshot of one partition.

@@ -145,6 +145,10 @@ func (m *member) setOwned(tps []kloop.TopicPartition, owned bool) *session {
 func (m *member) onAssigned(ctx context.Context, tps []kloop.TopicPartition) error {
 	// This only saves fetches that no claim wants yet, so a failure does no harm.
 	_ = m.consumer.Pause(ctx, tps...)
+	// Status fails only once the partitions are gone again.
+	if status, err := m.consumer.Status(ctx); err == nil {
+		m.group.findRecreatedTopics(status.TopicIDs)
+	}
 	s := m.setOwned(tps, true)
 	switch {
 	case s == nil:

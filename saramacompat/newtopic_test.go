@@ -6,6 +6,9 @@ import (
 
 	"github.com/IBM/sarama"
 	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kfake"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/kloop/kloop"
 )
@@ -44,10 +47,16 @@ func TestUnderOffsetNewestARecreatedTopicIsReadFromItsStart(t *testing.T) {
 				link.BlackHole()
 				e.CreateTopic(topic, 1)
 				e.Fill(topic, 5)
+				// A new leader is often not ready. The claim then starts before the gap is found.
+				e.Kfake().Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.ListOffsets}, Err: kerr.NotLeaderForPartition, When: asksForStart})
 				link.Heal()
 				e.awaitCommitted(topic, offsets{0: 5})
 				require.Equal(t, append([]int64{2}, span(0, 5)...), h.offsets(0))
 			})
 		})
 	}
+}
+
+func asksForStart(req kmsg.Request) bool {
+	return req.(*kmsg.ListOffsetsRequest).Topics[0].Partitions[0].Timestamp == sarama.OffsetOldest
 }

@@ -14,10 +14,12 @@ type startOffsets struct {
 	chosen map[kloop.TopicPartition]int64
 	// newTopics were created after Consume asked for them, so all their messages are new.
 	newTopics map[string]bool
+	// topicIDs holds the id that each topic had when it was last assigned.
+	topicIDs map[string][16]byte
 }
 
 func newStartOffsets() startOffsets {
-	return startOffsets{chosen: map[kloop.TopicPartition]int64{}, newTopics: map[string]bool{}}
+	return startOffsets{chosen: map[kloop.TopicPartition]int64{}, newTopics: map[string]bool{}, topicIDs: map[string][16]byte{}}
 }
 
 // choose returns where a claim begins, given the two ends of the partition's log.
@@ -47,5 +49,18 @@ func (g *group) addNewTopics(topics ...string) {
 	defer g.mu.Unlock()
 	for _, topic := range topics {
 		g.starts.addNewTopic(topic)
+	}
+}
+
+// findRecreatedTopics notes the topics whose id has changed. OnGap reports them too, but
+// not if a claim's Seek comes first.
+func (g *group) findRecreatedTopics(ids map[string][16]byte) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for topic, id := range ids {
+		if last, known := g.starts.topicIDs[topic]; known && last != id {
+			g.starts.addNewTopic(topic)
+		}
+		g.starts.topicIDs[topic] = id
 	}
 }

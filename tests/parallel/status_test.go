@@ -65,6 +65,15 @@ func TestStatusTellsPositionDoneAndCommittedApart(t *testing.T) {
 	})
 }
 
+func TestStatusHasTheIDOfEachOwnedTopic(t *testing.T) {
+	kit.Run(t, func(t *testing.T, e *kit.Env) {
+		e.NeedVersion("2.8")
+		topic := e.Topic(2)
+		c, _ := join(e, topic)
+		require.Equal(t, map[string][16]byte{topic: e.TopicID(topic)}, awaitOwned(e, c, 2).TopicIDs)
+	})
+}
+
 func TestStatusCountsTheRecordThatALoopBodyHolds(t *testing.T) {
 	kit.Run(t, func(t *testing.T, e *kit.Env) {
 		topic, c := filled(e, 1, 5), e.Consumer()
