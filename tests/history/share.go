@@ -30,7 +30,8 @@ const (
 //   - A member accepts or rejects only what its application has finished in that way.
 //   - No offset that holds a record is acknowledged as a gap.
 //   - What is delivered was produced, and is not delivered past the group's limit.
-//   - What Flush or Close has confirmed is never delivered again.
+//   - What Flush or Close has confirmed is never acquired again. An earlier delivery may
+//     still start, in a member that has not heard that its lock is lost.
 //   - In the end each record is accepted, rejected or at its delivery limit.
 //
 // The zero value needs a Limit. Its methods are safe from any goroutine.
@@ -50,7 +51,7 @@ type shareState struct {
 	deliveries    int // the highest count seen
 	handled       int
 	finished      map[finish]time.Time // the first time
-	confirmed     bool
+	confirmedAt   int                  // the count of the delivery that was confirmed, or 0
 	settled, gap  bool
 }
 
@@ -83,7 +84,7 @@ func (c *ShareChecker) Produced(r ShareRecord, value string) {
 // Delivered notes that a member's application has been given a record.
 func (c *ShareChecker) Delivered(member string, r ShareRecord, value string, deliveries int) {
 	c.update(r, func(s *shareState) {
-		if s.confirmed {
+		if s.confirmedAt > 0 && deliveries >= s.confirmedAt {
 			c.violate(r, "delivered to %s after its acknowledgement was confirmed", member)
 		}
 		if deliveries < 1 || deliveries > c.Limit {
@@ -105,8 +106,8 @@ func (c *ShareChecker) Finished(at time.Time, member string, r ShareRecord, ack 
 }
 
 // Confirmed notes that Flush or Close has returned nil after a record was accepted or rejected.
-func (c *ShareChecker) Confirmed(r ShareRecord) {
-	c.update(r, func(s *shareState) { s.confirmed = true })
+func (c *ShareChecker) Confirmed(r ShareRecord, deliveries int) {
+	c.update(r, func(s *shareState) { s.confirmedAt = deliveries })
 }
 
 // Sent notes an acknowledgement on the wire. It may be called long after the time at.

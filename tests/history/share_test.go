@@ -28,7 +28,8 @@ func TestEachShareRuleCanBeBroken(t *testing.T) {
 		}, "unfinished work"},
 		"by another member": {func(c *ShareChecker) { accept(c); c.Sent(now, "b", r, AckAccept) }, "unfinished work"},
 		"of another type":   {func(c *ShareChecker) { accept(c); c.Sent(now, "a", r, AckReject) }, "unfinished work"},
-		"again":             {func(c *ShareChecker) { accept(c); c.Confirmed(r); c.Delivered("b", r, "v", 2) }, "was confirmed"},
+		"again":             {func(c *ShareChecker) { accept(c); c.Confirmed(r, 1); c.Delivered("b", r, "v", 2) }, "was confirmed"},
+		"on a lost lock":    {func(c *ShareChecker) { accept(c); c.Confirmed(r, 3); c.Delivered("b", r, "v", 2) }, ""},
 		"past the limit":    {func(c *ShareChecker) { accept(c); c.Delivered("b", r, "v", 6) }, "count of 6"},
 		"altered":           {func(c *ShareChecker) { accept(c); c.Delivered("b", r, "w", 2) }, "not produced"},
 	} {

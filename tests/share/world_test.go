@@ -204,7 +204,7 @@ func (w *world) pollLoop(ctx context.Context, c *kloop.ShareConsumer, name strin
 		}
 		for i, r := range recs {
 			if settled[i] {
-				w.checker.Confirmed(recordOf(r))
+				w.checker.Confirmed(recordOf(r), r.Deliveries())
 			}
 		}
 	}
