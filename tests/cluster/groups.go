@@ -4,10 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strconv"
-	"time"
 
-	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 )
@@ -81,24 +78,6 @@ func (c *Cluster) Coordinator(group string) (addr string) {
 		return kerr.ErrorForCode(resp.ErrorCode)
 	})
 	return addr
-}
-
-// SetSessionTimeout sets a KIP-848 group's session timeout, which the broker
-// decides: 45 s unless set, and 1 s at least. Call it before members join.
-func (c *Cluster) SetSessionTimeout(group string, d time.Duration) {
-	c.t.Helper()
-	c.NeedVersion("4.0")
-	millis := strconv.FormatInt(d.Milliseconds(), 10)
-	req := kmsg.NewPtrIncrementalAlterConfigsRequest()
-	req.Resources = []kmsg.IncrementalAlterConfigsRequestResource{{
-		ResourceType: kmsg.ConfigResourceTypeGroupConfig,
-		ResourceName: group,
-		Configs:      []kmsg.IncrementalAlterConfigsRequestResourceConfig{{Name: "consumer.session.timeout.ms", Value: &millis}},
-	}}
-	resp, err := req.RequestWith(c.ctx, c.admin)
-	require.NoError(c.t, err, "configure group %s", group)
-	result := resp.Resources[0]
-	require.NoError(c.t, kerr.ErrorForCode(result.ErrorCode), "configure group %s: %s", group, orEmpty(result.ErrorMessage))
 }
 
 // groupError does not count a missing group as an error.

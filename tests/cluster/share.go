@@ -1,7 +1,6 @@
 package cluster
 
 import (
-	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 )
@@ -13,42 +12,8 @@ func (c *Cluster) ShareGroup(configs ...string) string {
 	c.t.Helper()
 	c.NeedVersion("4.2")
 	group := c.Name("share")
-	resource := kmsg.IncrementalAlterConfigsRequestResource{ResourceType: kmsg.ConfigResourceTypeGroupConfig, ResourceName: group}
-	configs = append([]string{"share.auto.offset.reset", "earliest"}, configs...)
-	for i := 0; i < len(configs); i += 2 {
-		resource.Configs = append(resource.Configs, kmsg.IncrementalAlterConfigsRequestResourceConfig{Name: configs[i], Value: &configs[i+1]})
-	}
-	req := kmsg.NewPtrIncrementalAlterConfigsRequest()
-	req.Resources = append(req.Resources, resource)
-	resp, err := req.RequestWith(c.ctx, c.admin)
-	require.NoError(c.t, err, "configure group %s", group)
-	result := resp.Resources[0]
-	require.NoError(c.t, kerr.ErrorForCode(result.ErrorCode), "configure group %s: %s", group, orEmpty(result.ErrorMessage))
-	if c.fake == nil {
-		c.awaitEarliest(group)
-	}
+	c.configureGroup(group, append([]string{"share.auto.offset.reset", "earliest"}, configs...)...)
 	return group
-}
-
-// awaitEarliest waits until every broker has heard of a group's settings.
-func (c *Cluster) awaitEarliest(group string) {
-	c.t.Helper()
-	for _, broker := range c.admin.SeedBrokers() {
-		c.retry("wait for the settings of "+group, func() error {
-			req := kmsg.NewPtrDescribeConfigsRequest()
-			req.Resources = []kmsg.DescribeConfigsRequestResource{{
-				ResourceType: kmsg.ConfigResourceTypeGroupConfig, ResourceName: group, ConfigNames: []string{"share.auto.offset.reset"},
-			}}
-			resp, err := req.RequestWith(c.ctx, broker)
-			if err != nil {
-				return err
-			}
-			if found := resp.Resources[0].Configs; len(found) == 0 || orEmpty(found[0].Value) != "earliest" {
-				return errNotYet
-			}
-			return nil
-		})
-	}
 }
 
 // ShareMembers returns how many members a share group has.
