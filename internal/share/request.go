@@ -43,7 +43,7 @@ func (ss *Sessions) start(now time.Time, s *session, req kmsg.Request) *Request 
 	if !s.anyLock(func(l *lock) bool { return l.ack != Unfinished && l.sent != l.ack }) {
 		s.ackAt = time.Time{}
 	}
-	s.renewed = false
+	s.renewed, s.usedAt = false, now
 	s.flight = &Request{
 		Call: wire.Call{Req: req, MinVersion: Version, MaxVersion: Version},
 		Addr: s.addr, Names: ss.names, session: s, Sent: now,
@@ -63,6 +63,8 @@ func queuedAck(l *lock) AckType {
 func (ss *Sessions) fetch(now time.Time, s *session, records int, wait time.Duration, wholeBatches bool) *Request {
 	if s.hasLocks() {
 		wait = min(wait, heldWait)
+	} else if now.Sub(s.usedAt) > reopenAfter {
+		s.epoch, s.members = epochOpen, nil
 	}
 	req := kmsg.NewPtrShareFetchRequest()
 	req.GroupID, req.MemberID, req.ShareSessionEpoch = &ss.cfg.Group, &ss.cfg.MemberID, s.epoch

@@ -17,6 +17,10 @@ const (
 	// overdueAfter is how long past its wait a fetch keeps other brokers from
 	// being asked for its records.
 	overdueAfter = 2 * time.Second
+	// reopenAfter is how long a session without locks may go unused. It is less than the
+	// time after which package wire replaces the connection. A broker that has yet to see
+	// the old one close would give the old session records, and then end it.
+	reopenAfter = 2 * time.Minute
 )
 
 // session is the state of one broker's share session. Fetches and
@@ -29,6 +33,8 @@ type session struct {
 	// members are the partitions that the broker has in the session.
 	members map[PartitionID]bool
 	flight  *Request
+	// usedAt is when the latest request was sent.
+	usedAt  time.Time
 	retry   backoff.Timer
 	failure Failure
 

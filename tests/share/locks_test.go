@@ -210,6 +210,20 @@ func TestASessionThatEndedWhileIdleLeavesTheConsumerReady(t *testing.T) {
 			}
 			return nil
 		}))
+
+		// The old session could outlive its connection just long enough to take on locks.
+		lastUsed, reopened := map[string]time.Time{}, 0
+		for _, req := range e.Requests() {
+			fetch, isFetch := req.Body.(*kmsg.ShareFetchRequest)
+			if last, used := lastUsed[req.Broker]; isFetch && used && req.At.Sub(last) > 3*time.Minute {
+				require.Zero(t, fetch.ShareSessionEpoch, "a new connection opens a new session")
+				reopened++
+			}
+			if isFetch || req.Key() == kmsg.ShareAcknowledge {
+				lastUsed[req.Broker] = req.At
+			}
+		}
+		require.Positive(t, reopened)
 	})
 }
 
