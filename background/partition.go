@@ -72,10 +72,10 @@ func (p *partition) live() bool { return p.phase < phaseCommitting }
 
 func (p *partition) canCommit() bool { return p.live() && !p.deleted }
 
-// done is the offset that the next commit would send.
-func (p *partition) done() int64 {
-	if done := p.lease.Done(); done > p.collected {
-		return done
+// done is the offset that the next commit would send, given the lease's progress.
+func (p *partition) done(progress lease.Snapshot) int64 {
+	if progress.Done > p.collected {
+		return progress.Done
 	}
 	return p.commit.Done.Offset
 }

@@ -55,7 +55,7 @@ func (s status) snapshot() events.Status {
 func (s status) partition(p *partition) events.PartitionStatus {
 	progress := p.lease.Snapshot(math.MaxInt64)
 	out := events.PartitionStatus{
-		TopicPartition: p.TopicPartition, Position: progress.Next, Done: p.done(), Committed: p.commit.Committed.Offset,
+		TopicPartition: p.TopicPartition, Position: progress.Next, Done: p.done(progress), Committed: p.commit.Committed.Offset,
 		End: p.fetch.End, Lag: -1, InFlight: progress.Unfinished, Oldest: progress.Oldest,
 		Gate: p.fetch.Gate(s.now), Err: p.fetch.Failing.Err,
 	}

@@ -114,7 +114,7 @@ func (l *Lease) Done() (done int64) {
 	return done
 }
 
-// Snapshot is how far a lease has come. Its offsets are -1 before Begin.
+// Snapshot is how far a lease has come. Its offsets, apart from Done, are -1 before Begin.
 type Snapshot struct {
 	// Reached is how far the reader has come, and Next where delivery goes on.
 	// They differ when records were put back.
@@ -122,12 +122,15 @@ type Snapshot struct {
 	// Unfinished counts the offsets that are delivered but not done, including those
 	// without a record. Oldest is the first such record, or -1.
 	Unfinished, Oldest int64
+	// Done is [Lease.Done] at the same moment.
+	Done int64
 }
 
 // Snapshot looks at the records that end at or before upTo.
 func (l *Lease) Snapshot(upTo int64) Snapshot {
 	s := Snapshot{Reached: -1, Next: -1, Oldest: -1}
 	l.with(func(t *tracker) {
+		s.Done = t.Done()
 		if l.start < 0 {
 			return
 		}
