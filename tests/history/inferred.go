@@ -59,9 +59,10 @@ func (c *Checker) fetchInferred(m *member, e *Event) {
 }
 
 // idleOwners counts such members that have a partition and have yet to get a record of it.
+// An assignment that arrives after its member has left does not count.
 func (c *Checker) idleOwners(name Partition) (n int) {
 	for _, m := range c.members {
-		if s := m.seats[name]; m.inferred && !m.killed && m.closed == nil && s != nil && s.granted && s.tenure == nil {
+		if s := m.seats[name]; m.inferred && !m.killed && !m.left && m.closed == nil && s != nil && s.granted && s.tenure == nil {
 			n++
 		}
 	}

@@ -21,6 +21,8 @@ type dropIn struct {
 	group  sarama.ConsumerGroup
 	cancel atomic.Pointer[context.CancelFunc] // of the latest Consume
 	claims atomic.Int64
+	// hadSession is set by the first Setup.
+	hadSession atomic.Bool
 }
 
 const dropInSub = "sarama"
@@ -50,7 +52,9 @@ func (a *dropIn) consume() {
 		a.cancel.Store(&cancel)
 		err := m.call(history.Event{Op: "Consume"}, func() error { return a.group.Consume(ctx, topicNames, a) })
 		cancel()
-		expected := errors.Is(err, context.Canceled) || errors.Is(err, sarama.ErrClosedConsumerGroup)
+		// The first Subscribe fails if a fault has met it at every broker.
+		_, unreachable := errors.AsType[*kloop.BrokerError](err)
+		expected := errors.Is(err, context.Canceled) || errors.Is(err, sarama.ErrClosedConsumerGroup) || unreachable && !a.hadSession.Load()
 		if err != nil && !expected && m.w.plan.Weather != harsh {
 			m.surprise("Consume returned %v", err)
 		}
@@ -59,7 +63,11 @@ func (a *dropIn) consume() {
 	a.close(outside)
 }
 
-func (*dropIn) Setup(sarama.ConsumerGroupSession) error   { return nil }
+func (a *dropIn) Setup(sarama.ConsumerGroupSession) error {
+	a.hadSession.Store(true)
+	return nil
+}
+
 func (*dropIn) Cleanup(sarama.ConsumerGroupSession) error { return nil }
 
 func (a *dropIn) ConsumeClaim(sess sarama.ConsumerGroupSession, claim sarama.ConsumerGroupClaim) error {

@@ -32,7 +32,7 @@ const (
 )
 
 // regressions are the seeds that have ever failed.
-var regressions = append([]uint64{1004, 1077, 1141, 2093, 2162, 2221, 3260, 4422, 4645, 9599, 10565, 15867, 308227}, basicRegressions...)
+var regressions = append([]uint64{1004, 1077, 1141, 2093, 2162, 2221, 3260, 4422, 4645, 9599, 10565, 15867, 308227, 340055, 345671}, basicRegressions...)
 
 // basicRegressions are those that failed with no extras, and so get none.
 var basicRegressions = append([]uint64{18575, 80747}, plainRegressions...)
