@@ -298,7 +298,7 @@ func only(protocol kloop.Protocol, run func(*testing.T, func(*testing.T, *cluste
 			if protocol == kloop.ProtocolConsumer {
 				c.NeedVersion("4.0")
 			}
-			test(t, &kit.Env{Cluster: c, T: t, GroupID: c.Name("group"), Protocol: protocol})
+			test(t, kit.NewEnv(t, c, protocol))
 		}, opts...)
 	}
 }

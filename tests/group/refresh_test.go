@@ -69,7 +69,7 @@ func TestAStoredOffsetIsCommittedAgainUnchangedAtAssignment(t *testing.T) {
 
 func TestARefreshNeverMovesAnOffsetThatSomeoneElseWrote(t *testing.T) {
 	cluster.RunFake(t, func(t *testing.T, c *cluster.Cluster) {
-		e := &kit.Env{Cluster: c, T: t, GroupID: c.Name("group")}
+		e := kit.NewEnv(t, c, kloop.ProtocolAuto)
 		m := newMember(e, setup{})
 		m.topic = filled(e, 1, 5)
 		sub, err := m.Assign(e.Context(), map[kloop.TopicPartition]kloop.Position{m.tp(0): kloop.AtCommitted()})

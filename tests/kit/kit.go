@@ -21,6 +21,17 @@ type Env struct {
 	Protocol kloop.Protocol
 }
 
+// NewEnv names a new group on a cluster. On real Kafka it waits for the group's
+// coordinator, which refuses requests at first on a node that has just started.
+func NewEnv(t *testing.T, c *cluster.Cluster, protocol kloop.Protocol) *Env {
+	t.Helper()
+	e := &Env{Cluster: c, T: t, GroupID: c.Name("group"), Protocol: protocol}
+	if cluster.IsReal() {
+		c.Group(e.GroupID)
+	}
+	return e
+}
+
 // Run runs test under each protocol, as cluster.Run does.
 func Run(t *testing.T, test func(*testing.T, *Env), opts ...cluster.Option) {
 	t.Helper()
@@ -45,7 +56,7 @@ func eachProtocol(t *testing.T, run runner, test func(*testing.T, *Env), opts []
 				if protocol == kloop.ProtocolConsumer {
 					c.NeedVersion("4.0")
 				}
-				test(t, &Env{Cluster: c, T: t, GroupID: c.Name("group"), Protocol: protocol})
+				test(t, NewEnv(t, c, protocol))
 			}, opts...)
 		})
 	}

@@ -105,7 +105,7 @@ func TestNoRecordIsMissedAfterAMemberIsKilled(t *testing.T) {
 			t.Parallel()
 			const partitions, each = 4, 1000
 			c := cluster.New(t)
-			e := &kit.Env{Cluster: c, T: t, GroupID: c.Name("group"), Protocol: protocol}
+			e := kit.NewEnv(t, c, protocol)
 			if !e.Classic() {
 				e.NeedVersion("4.0")
 				e.SetSessionTimeout(e.GroupID, victimSession)

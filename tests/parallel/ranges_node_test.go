@@ -24,7 +24,7 @@ func ownNode(t *testing.T) *kit.Env {
 		t.Skip("needs a Kafka node of its own")
 	}
 	c := cluster.Real(t)
-	return &kit.Env{Cluster: c, T: t, GroupID: c.Name("group"), Protocol: kloop.ProtocolClassic}
+	return kit.NewEnv(t, c, kloop.ProtocolClassic)
 }
 
 func TestRangesShrinkToTheBrokersLimitOnItsOwnNode(t *testing.T) {

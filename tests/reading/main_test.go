@@ -76,7 +76,7 @@ func aloneOnFake(t *testing.T, test func(*testing.T, *env), opts ...cluster.Opti
 
 func withEnv(test func(*testing.T, *env)) func(*testing.T, *cluster.Cluster) {
 	return func(t *testing.T, c *cluster.Cluster) {
-		test(t, newEnv(&kit.Env{Cluster: c, T: t, GroupID: c.Name("group")}))
+		test(t, newEnv(kit.NewEnv(t, c, kloop.ProtocolAuto)))
 	}
 }
 
