@@ -31,7 +31,16 @@ func TestUnderOffsetNewestATopicThatWasMissingIsReadFromItsStart(t *testing.T) {
 }
 
 func TestUnderOffsetNewestARecreatedTopicIsReadFromItsStart(t *testing.T) {
-	for name, absence := range map[string]time.Duration{"at once": 0, "later": 20 * time.Second} {
+	for name, tc := range map[string]struct {
+		absence time.Duration
+		// A leader that is not ready lets the claim start before the gap is found.
+		leaderNotReady bool
+	}{
+		"at once":                   {},
+		"later":                     {absence: 20 * time.Second},
+		"at once, leader not ready": {leaderNotReady: true},
+		"later, leader not ready":   {absence: 20 * time.Second, leaderNotReady: true},
+	} {
 		t.Run(name, func(t *testing.T) {
 			oursInVirtualTime(t, func(t *testing.T, e *env) {
 				e.NeedVersion("3.1")
@@ -43,12 +52,13 @@ func TestUnderOffsetNewestARecreatedTopicIsReadFromItsStart(t *testing.T) {
 				e.awaitCommitted(topic, offsets{0: 3})
 
 				e.DeleteTopic(topic)
-				time.Sleep(absence)
+				time.Sleep(tc.absence)
 				link.BlackHole()
 				e.CreateTopic(topic, 1)
 				e.Fill(topic, 5)
-				// A new leader is often not ready. The claim then starts before the gap is found.
-				e.Kfake().Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.ListOffsets}, Err: kerr.NotLeaderForPartition, When: asksForStart})
+				if tc.leaderNotReady {
+					e.Kfake().Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.ListOffsets}, Err: kerr.NotLeaderForPartition, When: asksForStart})
+				}
 				link.Heal()
 				e.awaitCommitted(topic, offsets{0: 5})
 				require.Equal(t, append([]int64{2}, span(0, 5)...), h.offsets(0))

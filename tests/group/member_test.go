@@ -295,9 +295,6 @@ func only(protocol kloop.Protocol, run func(*testing.T, func(*testing.T, *cluste
 		t.Helper()
 		t.Parallel()
 		run(t, func(t *testing.T, c *cluster.Cluster) {
-			if protocol == kloop.ProtocolConsumer {
-				c.NeedVersion("4.0")
-			}
 			test(t, kit.NewEnv(t, c, protocol))
 		}, opts...)
 	}

@@ -21,10 +21,14 @@ type Env struct {
 	Protocol kloop.Protocol
 }
 
-// NewEnv names a new group on a cluster. On real Kafka it waits for the group's
-// coordinator, which refuses requests at first on a node that has just started.
+// NewEnv names a new group on a cluster, or skips the test if that lacks the protocol.
+// On real Kafka it waits for the group's coordinator, which refuses requests at first
+// on a node that has just started.
 func NewEnv(t *testing.T, c *cluster.Cluster, protocol kloop.Protocol) *Env {
 	t.Helper()
+	if protocol == kloop.ProtocolConsumer {
+		c.NeedVersion("4.0")
+	}
 	e := &Env{Cluster: c, T: t, GroupID: c.Name("group"), Protocol: protocol}
 	if cluster.IsReal() {
 		c.Group(e.GroupID)
@@ -53,9 +57,6 @@ func eachProtocol(t *testing.T, run runner, test func(*testing.T, *Env), opts []
 		t.Run(protocol.String(), func(t *testing.T) {
 			t.Parallel()
 			run(t, func(t *testing.T, c *cluster.Cluster) {
-				if protocol == kloop.ProtocolConsumer {
-					c.NeedVersion("4.0")
-				}
 				test(t, NewEnv(t, c, protocol))
 			}, opts...)
 		})

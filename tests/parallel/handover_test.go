@@ -135,6 +135,7 @@ func TestCloseFromAHandlerCommitsAndLeavesBeforeRunReturns(t *testing.T) {
 		committed := e.Committed(e.GroupID, topic)
 		for p := range int32(2) {
 			require.Equal(t, done.firstMissing(p), committed[p])
+			require.IsIncreasing(t, done.sorted(p), "no record is handled twice")
 		}
 		require.Less(t, done.len(), 400)
 		require.ElementsMatch(t, heard.of("assigned"), heard.of("revoked"))

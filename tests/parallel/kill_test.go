@@ -107,7 +107,6 @@ func TestNoRecordIsMissedAfterAMemberIsKilled(t *testing.T) {
 			c := cluster.New(t)
 			e := kit.NewEnv(t, c, protocol)
 			if !e.Classic() {
-				e.NeedVersion("4.0")
 				e.SetSessionTimeout(e.GroupID, victimSession)
 			}
 			topic, killed, survived := e.Topic(partitions), newJournal(e), newJournal(e)
